@@ -1,0 +1,38 @@
+"""Checks on the numbers that users pass as settings."""
+
+import math
+import numbers
+from typing import Any
+
+MAX_SIZE = 2**24  # of an axis, a window, a stride or a padding; float32 counts exactly up to here
+
+
+def whole_number(value: Any, name: str, least: int = 1, most: float = MAX_SIZE) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a whole number {bounds}, got {value!r}")
+    return int(value)
+
+
+def real_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf, strict: str = "") -> float:
+    """`strict` names a bound that is itself excluded: "least" or "most"."""
+    number = float(value) if isinstance(value, numbers.Real) and abs(value) < 1e308 else math.nan
+    if not least <= number <= most or number == {"least": least, "most": most}.get(strict):
+        opening, closing = "(" if strict == "least" else "[", ")" if strict == "most" else "]"
+        raise ValueError(f"{name} must be a finite number in {opening}{least}, {most}{closing}, got {value!r}")
+    return number
+
+
+def per_axis(value: Any, name: str, axes: int, least: int = 1) -> tuple[int, ...]:
+    """One whole number for each axis, from one for all or one each."""
+    values = value if isinstance(value, tuple | list) else [value] * axes
+    if len(values) != axes:
+        raise ValueError(f"{name} must be one number, or one for each of {axes} axes, got {value!r}")
+    return tuple(whole_number(size, name, least) for size in values)
+
+
+def sample_shape(value: Any, name: str) -> tuple[int, ...]:
+    sizes = value if isinstance(value, tuple | list) else [value]
+    if not 1 <= len(sizes) <= 8:
+        raise ValueError(f"{name} must have from 1 to 8 axes, got {value!r}")
+    return per_axis(sizes, name, len(sizes))

@@ -1,0 +1,140 @@
+"""φ, the im2row gather, and its adjoint, the col2im scatter-add."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit, prange
+
+from fastbp.runtime.compiler import OPTIONS, kernel
+from fastbp.runtime.runner import share
+from fastbp.simd.bridge import Pointer
+from fastbp.simd.memory import lanes, load, splat, store
+
+
+class Axis(NamedTuple):
+    """Output o at kernel offset k reads input o·stride + k·dilation − before, or padding if that is outside."""
+
+    size: int
+    out: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+
+class Window(NamedTuple):
+    """A kernel that slides over images of (y.size, x.size, channels)."""
+
+    y: Axis
+    x: Axis
+    channels: int
+
+
+@kernel
+def fill_zeros(target: Pointer, count: int) -> None:
+    for i in range(0, count, lanes(target)):
+        store(target + i, splat(0, target), count - i)
+
+
+@kernel
+def copy(source: Pointer, target: Pointer, count: int) -> None:
+    for i in range(0, count, lanes(target)):
+        store(target + i, load(source + i, count - i), count - i)
+
+
+@kernel
+def im2row(images: Pointer, rows: Pointer, window: Window, first: int, count: int) -> None:
+    """rows[(n, oy, ox), (ky, kx, c)] = images[n, y(oy, ky), x(ox, kx), c], and 0 in the padding.
+
+    It writes `count` lines (n, oy) of output positions, from line `first` on.
+    """
+    y, x, channels = window
+    # With channels last, an undilated kernel row is one contiguous run of the image.
+    runs, run = (1, x.kernel * channels) if x.dilation == 1 else (x.kernel, channels)
+    line_size, row_size = x.size * channels, y.kernel * runs * run
+    sample, oy = first // y.out, first % y.out
+    for line in range(first, first + count):
+        for ky in range(y.kernel):
+            iy = oy * y.stride + ky * y.dilation - y.before
+            source, limit = images + (sample * y.size + iy) * line_size, line_size if 0 <= iy < y.size else 0
+            for r in range(runs):
+                target = rows + (line * x.out * row_size + (ky * runs + r) * run)
+                start = (r * x.dilation - x.before) * channels
+                for _ in range(x.out):
+                    if start >= 0 and start + run <= limit:
+                        copy(source + start, target, run)
+                    else:
+                        low = min(max(-start, 0), run)
+                        high = max(min(limit - start, run), low)
+                        fill_zeros(target, low)
+                        copy(source + (start + low), target + low, high - low)
+                        fill_zeros(target + high, run - high)
+                    target += row_size
+                    start += x.stride * channels
+        sample, oy = (sample, oy + 1) if oy + 1 < y.out else (sample + 1, 0)
+
+
+@kernel
+def readers(axis: Axis, position: int) -> tuple[int, int, int, int, int]:
+    """The (output, kernel offset) pairs that read one input: how many, the first, and the step to the next."""
+    count = first_out = first_k = out_step = k_step = 0
+    reach = position + axis.before
+    out = min(axis.out - 1, reach // axis.stride)
+    while out >= 0 and reach - out * axis.stride < axis.kernel * axis.dilation:
+        k = reach - out * axis.stride
+        if axis.dilation == 1 or k % axis.dilation == 0:
+            k = k if axis.dilation == 1 else k // axis.dilation
+            if count == 0:
+                first_out, first_k = out, k
+            elif count == 1:
+                out_step, k_step = out - first_out, k - first_k
+            count += 1
+        out -= 1
+    return count, first_out, first_k, out_step, k_step
+
+
+@kernel
+def col2im(rows: Pointer, images: Pointer, window: Window, first: int, count: int) -> None:
+    """images[n, y(oy, ky), x(ox, kx), c] = Σ rows[(n, oy, ox), (ky, kx, c)]: the adjoint of `im2row`.
+
+    It writes `count` image lines (n, y), from line `first` on. Each line gathers all that is added to it, so
+    threads that take different lines never race.
+    """
+    y, x, channels = window
+    runs, run = (1, x.kernel * channels) if x.dilation == 1 else (x.kernel, channels)
+    line_size, row_size = x.size * channels, y.kernel * runs * run
+    sample, iy = first // y.size, first % y.size
+    for line in range(first, first + count):
+        target = images + line * line_size
+        fill_zeros(target, line_size)
+        terms, oy, ky, oy_step, ky_step = readers(y, iy)
+        step = oy_step * x.out * row_size + ky_step * runs * run
+        for r in range(runs if terms else 0):
+            source = rows + ((sample * y.out + oy) * x.out * row_size + (ky * runs + r) * run)
+            start = (r * x.dilation - x.before) * channels
+            for _ in range(x.out):
+                high = min(line_size - start, run)
+                for i in range(max(-start, 0), high, lanes(rows)):
+                    total = load(source + i, high - i)
+                    for term in range(1, terms):
+                        total += load(source + (term * step + i), high - i)
+                    store(target + (start + i), total + load(target + (start + i), high - i), high - i)
+                source += row_size
+                start += x.stride * channels
+        sample, iy = (sample, iy + 1) if iy + 1 < y.size else (sample + 1, 0)
+
+
+@njit(parallel=True, nogil=True, **OPTIONS)
+def parallel_im2row(images: Pointer, rows: Pointer, y: Axis, x: Axis, channels: int, lines: int, parts: int) -> None:
+    """`im2row` on all cores, for `lines` = N·OH. The window comes in pieces, as prange takes no nested tuple."""
+    for part in prange(parts):
+        first, count = share(lines, np.int64(part), parts)
+        im2row(images, rows, Window(y, x, channels), first, count)
+
+
+@njit(parallel=True, nogil=True, **OPTIONS)
+def parallel_col2im(rows: Pointer, images: Pointer, y: Axis, x: Axis, channels: int, lines: int, parts: int) -> None:
+    """`col2im` on all cores, for `lines` = N·H."""
+    for part in prange(parts):
+        first, count = share(lines, np.int64(part), parts)
+        col2im(rows, images, Window(y, x, channels), first, count)

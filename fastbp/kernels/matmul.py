@@ -1,0 +1,167 @@
+"""The one matrix product, behind all three passes of dense and convolutional layers, and its packing.
+
+A's element (i, k) lies at `rows[i] + columns[k]`, for two tables of offsets. That covers a plain matrix, φ(x) of a
+padded image (where row p starts, plus where kernel offset and channel q lies from there), and, with the tables
+swapped, the transpose of either. So neither φ(x) nor a transpose is ever stored.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fastbp.kernels.activations import Elementwise, apply, times_slope
+from fastbp.runtime.compiler import kernel
+from fastbp.simd.bridge import Index, Pointer, Vector, formula
+from fastbp.simd.functions import multiply_add
+from fastbp.simd.memory import (
+    is_null,
+    lanes,
+    load,
+    load_like,
+    load_tile,
+    look_up,
+    square_tile,
+    store,
+    store_tile,
+    strided,
+    transposed,
+    zeros,
+)
+from fastbp.simd.values import Shape, Tile
+
+
+@dataclass(frozen=True)
+class Depthwise(Shape):
+    """A tile in which column j multiplies its own channel of A: C[i, j] = Σₖ A[i, k, j]·B[k, j]."""
+
+
+class Left(NamedTuple):
+    """A[g, i, k] = data[g·step + rows[i] + columns[k]]"""
+
+    data: Pointer
+    rows: Pointer
+    columns: Pointer
+    step: Index = 0
+
+
+class Right(NamedTuple):
+    """B[g, k, j] = data[g·step + k·stride + (j − j % width)·spread + j % width], for a tile `width` wide.
+
+    A row-major matrix has spread 1; packed panels have stride `width` and spread `depth`.
+    """
+
+    data: Pointer
+    stride: Index
+    spread: Index = 1
+    step: Index = 0
+
+
+class Result(NamedTuple):
+    """C[g, i, j] = data[g·step + rows[i] + j]"""
+
+    data: Pointer
+    rows: Pointer
+    step: Index = 0
+    accumulate: Index = 0
+
+
+class Sizes(NamedTuple):
+    groups: Index
+    rows: Index
+    columns: Index
+    depth: Index
+    depth_block: int  # sums go to memory after this many terms, which bounds the rounding error and B's working set
+
+
+class Finish(NamedTuple):
+    """What happens to sums on their way out of the registers: f(C + bias), or C ⊙ f(saved) if there is `saved`."""
+
+    bias: Pointer  # one for each column, or null
+    function: Elementwise | None = None
+    saved: Pointer = None  # laid out as C
+
+
+@formula
+def add_outer(shape: Shape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...], b: Pointer, left: Index) -> Vector:
+    """The micro-kernel's one step: sums[i, j] + a[a_rows[i]]·b[j]."""
+    b_row, new_rows = load_like(sums, b), []
+    for offset, row in zip(a_rows, sums.split(), strict=True):
+        factor = load_like(row, a + left + offset) if isinstance(shape, Depthwise) else a[offset]
+        new_rows.append(multiply_add(factor, b_row, row))
+    return Tile.stack(new_rows)
+
+
+@formula
+def finished(sums: Vector, finish: Finish, start: Index, rows: tuple[Index, ...], count: Index) -> Vector:
+    """The activation or the Hadamard step of a tile whose rows go to `start + rows[i]`."""
+    if finish.saved is None or finish.function is None:
+        return apply(finish.function, sums)
+    return times_slope(sums, finish.function, load_tile(sums.shape, finish.saved + start, rows, count))
+
+
+@kernel
+def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Finish) -> None:
+    """C = finish(A·B), or finish(C + A·B), for each group. A is (rows, depth) and B is (depth, columns).
+
+    B's rows are read in whole tiles, so memory must be readable that far.
+    """
+    for group in range(size.groups):
+        for top in range(0, max(size.depth, 1), size.depth_block):
+            bottom = min(top + size.depth_block, size.depth)
+            for row in range(0, size.rows, shape.rows):
+                a_rows = look_up(shape, a.rows + row, size.rows - row)
+                c_rows = look_up(shape, c.rows + row, size.rows - row)
+                for left in range(0, size.columns, shape.width):
+                    b_row = b.data + (group * b.step + top * b.stride + left * b.spread)
+                    sums = zeros(shape, c.data)
+                    for k in range(top, bottom):
+                        sums = add_outer(shape, sums, a.data + (group * a.step + a.columns[k]), a_rows, b_row, left)
+                        b_row += b.stride
+                    start, count = group * c.step + left, size.columns - left
+                    if c.accumulate or top:
+                        sums += load_tile(shape, c.data + start, c_rows, count)
+                    if bottom == size.depth:
+                        if not is_null(finish.bias):
+                            sums += load_like(sums, finish.bias + start, count)
+                        sums = finished(sums, finish, start, c_rows, count)
+                    store_tile(c.data + start, c_rows, sums, count)
+
+
+class Packing(NamedTuple):
+    """Pieces of `depth` × `columns` go from source + offsets[2n] to panels + offsets[2n + 1]."""
+
+    pieces: int
+    offsets: Pointer
+    depth: Index
+    columns: Index
+    stride: int  # between the source's rows
+    width: int  # of a panel: a whole number of vectors
+    spread: int  # the depth of a whole panel
+
+
+@kernel
+def pack(source: Pointer, panels: Pointer, p: Packing) -> None:
+    """Copies B[k, j] = source[k·stride + j] into panels, so that the micro-kernel reads it in order."""
+    for piece in range(p.pieces):
+        rows, target = source + p.offsets[2 * piece], panels + p.offsets[2 * piece + 1]
+        for top in range(0, p.depth, 8):
+            for left in range(0, p.columns, p.width):
+                for j in range(left, left + p.width, lanes(source)):
+                    for k in range(top, min(top + 8, p.depth)):
+                        vector = load(rows + (k * p.stride + j), p.columns - j)
+                        store(target + (left * p.spread + k * p.width + j - left), vector)
+
+
+@kernel
+def pack_transposed(source: Pointer, panels: Pointer, p: Packing) -> None:
+    """As `pack`, with B[k, j] = source[j·stride + k]."""
+    square = square_tile(source)
+    for piece in range(p.pieces):
+        rows, target = source + p.offsets[2 * piece], panels + p.offsets[2 * piece + 1]
+        for left in range(0, p.columns, p.width):
+            for top in range(0, p.depth, square.rows):
+                k_rows = strided(square, p.width, p.depth - top)
+                for j in range(left, left + p.width, square.rows):
+                    first = min(j, p.columns - 1)  # columns past the end are never used, so any real one will do
+                    j_rows = strided(square, p.stride, p.columns - first)
+                    tile = transposed(load_tile(square, rows + (first * p.stride + top), j_rows, p.depth - top))
+                    store_tile(target + (left * p.spread + top * p.width + j - left), k_rows, tile)

@@ -1,0 +1,100 @@
+"""Compiles a kernel for the types of its arguments into a C function, `void entry(int64 *words)`.
+
+With one calling convention for all, the runner can call any kernel by its address, so a new network compiles
+nothing that an earlier one used. An argument is a pointer, an integer or a float (one word each), None or a
+`Static` (no word), or a tuple of those.
+"""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numba.core import compiler
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.np.numpy_support import from_dtype
+
+from fastbp.runtime import cache as disk
+from fastbp.runtime.symbols import Affine, Reference
+from fastbp.simd.bridge import Function, PointerType, StaticType, entry_module
+from fastbp.simd.values import Static
+
+# Kernels own no arrays and raise nothing, so they need neither reference counts nor Python wrappers.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+# A child forked in the middle of another thread's compilation would wait for this lock for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+def kernel(function: Function) -> Function:
+    """Marks a serial function for Numba. A plan can call it, and other kernels inline it."""
+    return njit(forceinline=True, **OPTIONS)(function)
+
+
+def flatten(argument: Any, words: list[Any]) -> Any:
+    """Appends an argument's numbers and pointers to `words`, and returns a hashable description of its type."""
+    if isinstance(argument, tuple):
+        return (type(argument), *[flatten(member, words) for member in argument])
+    if argument is None or isinstance(argument, Static):
+        return argument
+    words.append(argument)
+    if isinstance(argument, int | Affine | np.integer):
+        return int
+    return argument.dtype.char if isinstance(argument, Reference | np.ndarray) else float
+
+
+def _numba_type(description: Any) -> types.Type:
+    if isinstance(description, tuple):
+        return types.BaseTuple.from_types([_numba_type(member) for member in description[1:]], description[0])
+    if isinstance(description, str):
+        return PointerType(from_dtype(np.dtype(description)))
+    if isinstance(description, Static):
+        return StaticType(description)
+    return {None: types.none, int: types.int64, float: types.float64}[description]
+
+
+@cache
+def _announce() -> None:
+    print("fastbp: compiling kernels for this CPU; later runs will find them on disk", file=sys.stderr)
+
+
+def _compile(function: Any, signature: tuple[types.Type, ...], parallel: bool, name: str) -> Any:
+    _announce()
+    flags = compiler.Flags()
+    cpu_target.options.parse_as_flags(flags, {**function.targetoptions, "parallel": parallel})
+    flags.no_compile = True  # leaves the library open for the entry, so that LLVM goes over the code only once
+    compiled = compiler.compile_extra(
+        cpu_target.typing_context, cpu_target.target_context, function.py_func, signature, types.none, flags, {}
+    )
+    compiled.library.add_ir_module(entry_module(name, compiled))
+    disk.save(name, compiled.library.serialize_using_object_code())
+    return compiled.library
+
+
+_addresses: dict[tuple[Any, ...], int] = {}
+
+
+def entry_address(function: Callable[..., None], description: tuple[Any, ...], parallel: bool = False) -> int:
+    """Where a kernel's entry is, for arguments as `flatten` described them. Unless `parallel`, prange is range."""
+    key = function, description, parallel
+    if key not in _addresses:
+        with global_compiler_lock:
+            if key not in _addresses:
+                identity = repr((function.__module__, function.__qualname__, description, parallel))
+                name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
+                if saved := disk.load(name):
+                    library = cpu_target.target_context.codegen().unserialize_library(saved)
+                else:
+                    library = _compile(function, tuple(map(_numba_type, description[1:])), parallel, name)
+                _addresses[key] = library.get_pointer_to_function(name)
+    return _addresses[key]

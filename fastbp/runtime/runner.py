@@ -1,0 +1,192 @@
+"""Walks a plan's tables in compiled code, so that Python is not involved between kernels or between steps.
+
+The work of a phase is split into a fixed number of parts, and a phase starts when all parts of the one before
+are done. Workers claim parts, their own first. Results depend on the parts alone, never on which threads turn
+up: one worker can do them all.
+"""
+
+import ctypes
+import sys
+from typing import NamedTuple
+
+from numba import njit, prange
+
+from fastbp.runtime.compiler import OPTIONS, kernel
+from fastbp.runtime.symbols import COUNT, PART, RESUMED, START, STEP, VARIABLES, WORKSPACE
+from fastbp.simd.bridge import Index, Pointer, formula
+from fastbp.simd.memory import is_null, local
+from fastbp.simd.system import (
+    FLUSH_TO_ZERO,
+    atomic_add,
+    atomic_load,
+    atomic_replace,
+    call_address,
+    clock,
+    float_mode,
+    pause,
+    set_float_mode,
+)
+
+MAX_WORDS = 64  # in one call's arguments
+SPINS = 2000  # before a waiting worker offers its core to other threads
+_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value
+
+# The workers share these words, each in its own cache line; a line for each part's claims follows them.
+LINE = 8
+FINISHED, FAULT, CLAIMS = 0, LINE, 2 * LINE
+
+
+class LoopRow(NamedTuple):
+    """Shares `items` among `parts` parts in multiples of `grain`; each makes the calls for `chunk` at a time."""
+
+    items: int
+    grain: int
+    chunk: int
+    first_part: int
+    parts: int
+    first_call: int
+    stop_call: int
+
+
+class CallRow(NamedTuple):
+    """A kernel and its arguments: constant words, to which the terms add multiples of variables."""
+
+    address: int
+    first_word: int
+    stop_word: int
+    first_term: int
+    stop_term: int
+
+
+class TermRow(NamedTuple):
+    word: int
+    variable: int
+    coefficient: int
+
+
+class Tables(NamedTuple):
+    phase_count: int
+    call_count: int
+    phases: Pointer  # where each phase's loops start, and where the last one's stop
+    loops: Pointer
+    calls: Pointer
+    terms: Pointer
+    words: Pointer
+    yield_address: Index
+
+
+class Run(NamedTuple):
+    first_step: int
+    steps: int
+    shared: Pointer
+    ticks: Pointer  # (parts, calls), or null if nobody is timing
+    inputs: Pointer  # the variables from WORKSPACE on
+
+
+class Fault(NamedTuple):
+    """What a kernel needs to stop the run. No later phase runs after `report_fault`."""
+
+    shared: Pointer
+    step: Index
+    code: int
+
+
+def _row(record: type, table: Pointer, index: Index) -> tuple[Index, ...]:
+    width = len(record.__annotations__)
+    return record(*(table[index * width + column] for column in range(width)))
+
+
+@formula
+def loop_row(tables: Tables, index: Index) -> Index:
+    return _row(LoopRow, tables.loops, index)
+
+
+@formula
+def call_row(tables: Tables, index: Index) -> Index:
+    return _row(CallRow, tables.calls, index)
+
+
+@formula
+def term_row(tables: Tables, index: Index) -> Index:
+    return _row(TermRow, tables.terms, index)
+
+
+@kernel
+def share(items: int, part: int, parts: int) -> tuple[int, int]:
+    """The first item and the number of items of one part."""
+    first = items * part // parts
+    return first, items * (part + 1) // parts - first
+
+
+@kernel
+def run_part(tables: Tables, phase: int, part: int, variables: Pointer, arguments: Pointer, ticks: Pointer) -> None:
+    for loop_index in range(tables.phases[phase], tables.phases[phase + 1]):
+        loop = loop_row(tables, loop_index)
+        if not 0 <= part - loop.first_part < loop.parts:
+            continue
+        first, grains = share(-(-loop.items // loop.grain), part - loop.first_part, loop.parts)
+        first, stop = first * loop.grain, min((first + grains) * loop.grain, loop.items)
+        for start in range(first, stop, loop.chunk):
+            variables[START], variables[COUNT] = start, min(loop.chunk, stop - start)
+            variables[RESUMED], variables[PART] = start > first, part
+            for call_index in range(loop.first_call, loop.stop_call):
+                call = call_row(tables, call_index)
+                for word in range(call.first_word, call.stop_word):
+                    arguments[word - call.first_word] = tables.words[word]
+                for term_index in range(call.first_term, call.stop_term):
+                    term = term_row(tables, term_index)
+                    arguments[term.word] += term.coefficient * variables[term.variable]
+                before = 0 if is_null(ticks) else clock()
+                call_address(call.address, arguments)
+                if not is_null(ticks):
+                    ticks[part * tables.call_count + call_index] += clock() - before
+
+
+@kernel
+def work(tables: Tables, run: Run, worker: int, parts: int) -> None:
+    """Runs the phases `run.steps` times, or until a kernel has reported a fault."""
+    variables, arguments = local(VARIABLES, run.inputs), local(MAX_WORDS, run.inputs)
+    for index in range(WORKSPACE, VARIABLES):
+        variables[index] = run.inputs[index - WORKSPACE]
+    mode = float_mode()
+    set_float_mode(mode | FLUSH_TO_ZERO)  # denormals would slow some cores a hundredfold
+    for turn in range(run.steps * tables.phase_count):
+        variables[STEP] = run.first_step + turn // tables.phase_count
+        for offset in range(parts):
+            part = (worker + offset) % parts
+            claim = run.shared + CLAIMS + part * LINE
+            if atomic_load(claim) == turn and atomic_replace(claim, turn, turn + 1):
+                # A part that follows a fault sees it, for the fault came before its phase was finished.
+                if not atomic_load(run.shared + FAULT):
+                    run_part(tables, turn % tables.phase_count, part, variables, arguments, run.ticks)
+                atomic_add(run.shared + FINISHED, 1)
+        spins = 0
+        while atomic_load(run.shared + FINISHED) < (turn + 1) * parts:
+            spins += 1
+            if spins < SPINS:
+                pause()
+            else:
+                call_address(tables.yield_address)
+    set_float_mode(mode)
+
+
+@kernel
+def report_fault(fault: Fault) -> None:
+    fault.shared[FAULT + 1], fault.shared[FAULT] = fault.step, fault.code
+
+
+@njit(parallel=True, nogil=True, **OPTIONS)
+def run_workers(work_address: int, words: Pointer, word_count: int, parts: int) -> None:
+    """Calls `work` once for each worker. `words` holds its arguments, up to the worker's number."""
+    for worker in prange(parts):
+        start_worker(work_address, words, word_count, worker, parts)
+
+
+@kernel
+def start_worker(work_address: int, words: Pointer, word_count: int, worker: int, parts: int) -> None:
+    arguments = local(MAX_WORDS, words)
+    for word in range(word_count):
+        arguments[word] = words[word]
+    arguments[word_count], arguments[word_count + 1] = worker, parts
+    call_address(work_address, arguments)

@@ -1,0 +1,95 @@
+"""Placeholders for the numbers and addresses that are known only when a plan runs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fastbp.simd.bridge import Index
+
+# The runner's variables. It sets the first five; those from WORKSPACE on come with each run.
+START, COUNT, RESUMED, PART, STEP, WORKSPACE, SHARED, FIRST_INPUT = range(8)
+VARIABLES = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Affine:
+    """constant + Σ coefficient·variable, which the runner works out before each call."""
+
+    terms: dict[int, int]
+    constant: int = 0
+
+    def __add__(self, other: Index) -> Affine:
+        if not isinstance(other, Affine):
+            return Affine(self.terms, self.constant + int(other))
+        terms = {name: self.terms.get(name, 0) + other.terms.get(name, 0) for name in self.terms | other.terms}
+        return Affine(terms, self.constant + other.constant)
+
+    def __mul__(self, factor: int) -> Affine:
+        return Affine({name: value * factor for name, value in self.terms.items()}, self.constant * factor)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def variable(name: int) -> Affine:
+    return Affine({name: 1})
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that a plan needs for a while. `layout.py` finds it a place in the workspace."""
+
+    size: int  # in bytes
+    sample_size: int = 0  # bytes a sample, if it holds one batch
+    private: bool = False  # each part has its own, valid for one turn of one loop
+    persistent: bool = False  # wanted after the run
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """A typed pointer into a buffer, into an array, or to wherever one of the run's inputs points."""
+
+    base: Buffer | np.ndarray | Affine
+    dtype: np.dtype
+    offset: Index = 0  # in elements
+
+    def __add__(self, offset: Index) -> Reference:
+        return Reference(self.base, self.dtype, self.offset + offset)
+
+
+def reference(array: np.ndarray) -> Reference:
+    return Reference(array, array.dtype)
+
+
+def null(dtype: Any) -> Reference:
+    return Reference(Affine({}), np.dtype(dtype))
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A contiguous batch of samples."""
+
+    data: Reference
+    shape: tuple[int, ...]  # one sample's
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def channels(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def pixels(self) -> int:
+        """The rows of one sample, seen as a matrix with a column for each channel."""
+        return math.prod(self.shape[:-1])
+
+    def at(self, sample: Index) -> Reference:
+        return self.data + sample * self.size
+
+    def reshape(self, shape: tuple[int, ...]) -> Tensor:
+        return Tensor(self.data, shape)

@@ -1,0 +1,38 @@
+"""The one table of vector widths, tile shapes and cache budgets."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from llvmlite import binding
+from numba.core import codegen, config
+from numpy.typing import DTypeLike
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Cpu:
+    name: str
+    vector_bytes: int
+    tiles: tuple[tuple[int, int], ...]  # the micro-kernel's shapes, as (rows, vectors), fastest first
+    block_bytes: int  # what one operand may take of a core's own cache (L2)
+    masked_stores: bool  # AVX2 has them too, but they cost AMD's cores 40 operations each
+
+    def lanes(self, dtype: DTypeLike) -> int:
+        return self.vector_bytes // np.dtype(dtype).itemsize
+
+
+AVX512 = Cpu("AVX-512", 64, ((6, 4), (8, 3), (8, 2), (9, 1)), 384 * KIB, masked_stores=True)
+AVX2 = Cpu("AVX2", 32, ((6, 2), (4, 3), (9, 1)), 192 * KIB, masked_stores=False)
+NEON = Cpu("NEON", 16, ((6, 4), (8, 2), (9, 1)), 192 * KIB, masked_stores=False)
+GENERIC = Cpu("128-bit", 16, ((4, 3), (6, 2), (9, 1)), 192 * KIB, masked_stores=False)
+
+# Numba's target decides, not the host, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES select a narrower path.
+FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+MODEL: str = config.CPU_NAME or binding.get_host_cpu_name()
+ARCHITECTURE: str = binding.get_process_triple().split("-")[0]
+IS_X86 = ARCHITECTURE == "x86_64"
+IS_ARM = ARCHITECTURE in ("aarch64", "arm64")
+
+_features = FEATURES.split(",")
+CPU = AVX512 if "+avx512f" in _features else AVX2 if "+avx2" in _features else NEON if IS_ARM else GENERIC

@@ -1,0 +1,76 @@
+"""Formulas for what the runner needs of the processor: calls, atomics, a clock and the floating-point mode."""
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from fastbp.simd.bridge import Index, Pointer, formula
+from fastbp.simd.cpu import IS_ARM, IS_X86
+from fastbp.simd.values import BUILDER, INT32, INT64, Scalar, as_index, call_llvm
+
+FLUSH_TO_ZERO = 0x8040 if IS_X86 else 1 << 24  # the bits of the floating-point mode that treat denormals as 0
+
+
+def _index(value: ir.Value) -> Scalar:
+    return Scalar(value, np.dtype(np.int64))
+
+
+@formula
+def call_address(address: Index, *pointers: Pointer) -> None:
+    """Calls the C function at this address."""
+    builder, arguments = BUILDER.get(), [pointer.value for pointer in pointers]
+    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.call(builder.inttoptr(as_index(address), signature.as_pointer()), arguments)
+
+
+@formula
+def atomic_load(pointer: Pointer) -> Index:
+    return _index(BUILDER.get().load_atomic(pointer.value, "acquire", 8))
+
+
+@formula
+def atomic_add(pointer: Pointer, amount: Index) -> None:
+    BUILDER.get().atomic_rmw("add", pointer.value, as_index(amount), "acq_rel")
+
+
+@formula
+def atomic_replace(pointer: Pointer, expected: Index, new: Index) -> Index:
+    """Writes `new` if the word holds `expected`, and tells whether it did."""
+    builder = BUILDER.get()
+    outcome = builder.cmpxchg(pointer.value, as_index(expected), as_index(new), "acq_rel", "acquire")
+    return Scalar(builder.extract_value(outcome, 1), np.dtype(bool))
+
+
+@formula
+def pause() -> None:
+    """Tells the core that it is in a waiting loop."""
+    if IS_X86:
+        call_llvm("llvm.x86.sse2.pause", ir.VoidType())
+    elif IS_ARM:
+        call_llvm("llvm.aarch64.hint", ir.VoidType(), INT32(1))
+
+
+@formula
+def clock() -> Index:
+    """Ticks, at a steady but unknown rate."""
+    return _index(call_llvm("llvm.readcyclecounter", INT64))
+
+
+@formula
+def float_mode() -> Index:
+    builder = BUILDER.get()
+    if IS_X86:
+        slot = cgutils.alloca_once(builder, INT32)
+        call_llvm("llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+        return _index(builder.zext(builder.load(slot), INT64))
+    return _index(call_llvm("llvm.aarch64.get.fpcr", INT64) if IS_ARM else INT64(0))
+
+
+@formula
+def set_float_mode(mode: Index) -> None:
+    builder = BUILDER.get()
+    if IS_X86:
+        slot = cgutils.alloca_once_value(builder, builder.trunc(as_index(mode), INT32))
+        call_llvm("llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+    elif IS_ARM:
+        call_llvm("llvm.aarch64.set.fpcr", ir.VoidType(), as_index(mode))
