@@ -1,0 +1,76 @@
+"""Backpropagation for dense and convolutional networks on the CPU, compiled by Numba."""
+
+from fastbp import ops
+from fastbp.gradient_check import check_gradients
+from fastbp.layers.activations import ELU, GELU, Activation, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
+from fastbp.layers.dropout import Dropout
+from fastbp.layers.linear import Conv1d, Conv2d, ConvTranspose2d, Dense
+from fastbp.layers.normalisation import BatchNorm, LayerNorm, Rescale
+from fastbp.layers.numpy_layer import NumpyLayer
+from fastbp.layers.pooling import AvgPool1d, AvgPool2d, GlobalAvgPool, MaxPool1d, MaxPool2d, Upsample
+from fastbp.layers.structure import Concat, Flatten, Reshape, Residual
+from fastbp.network import Network, load
+from fastbp.profiling import profile
+from fastbp.runtime.threads import get_num_threads, set_num_threads
+from fastbp.training.history import EarlyStopping, History
+from fastbp.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber
+from fastbp.training.optimizers import SGD, Adam, AdamW, RMSprop
+from fastbp.training.schedules import CosineLR, OneCycleLR, ReduceLROnPlateau, StepLR
+from fastbp.training.trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "Adam",
+    "AdamW",
+    "AvgPool1d",
+    "AvgPool2d",
+    "BatchNorm",
+    "BinaryCrossEntropy",
+    "Concat",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose2d",
+    "CosineLR",
+    "CrossEntropy",
+    "Dense",
+    "Dropout",
+    "ELU",
+    "EarlyStopping",
+    "Flatten",
+    "GELU",
+    "GlobalAvgPool",
+    "History",
+    "Huber",
+    "LayerNorm",
+    "LeakyReLU",
+    "MAE",
+    "MSE",
+    "MaxPool1d",
+    "MaxPool2d",
+    "Network",
+    "NumpyLayer",
+    "OneCycleLR",
+    "RMSprop",
+    "ReLU",
+    "ReduceLROnPlateau",
+    "Rescale",
+    "Reshape",
+    "Residual",
+    "SGD",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "StepLR",
+    "Tanh",
+    "Trainer",
+    "Upsample",
+    "check_gradients",
+    "get_num_threads",
+    "load",
+    "ops",
+    "profile",
+    "set_num_threads",
+]

@@ -2,7 +2,10 @@
 
 import math
 import numbers
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import numpy as np
 
 MAX_SIZE = 2**24  # of an axis, a window, a stride or a padding; float32 counts exactly up to here
 
@@ -36,3 +39,37 @@ def sample_shape(value: Any, name: str) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= 8:
         raise ValueError(f"{name} must have from 1 to 8 axes, got {value!r}")
     return per_axis(sizes, name, len(sizes))
+
+
+def flag(value: Any, name: str) -> bool:
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def one_of(value: Any, name: str, choices: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def real_numbers(value: Any, name: str, least: float = -math.inf) -> float | tuple[float, ...]:
+    """One number, or one for each channel or class."""
+    if isinstance(value, numbers.Real):
+        return real_number(value, name, least)
+    array = np.asarray(value, object)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must be a number or a list of numbers, got {value!r}")
+    return tuple(real_number(number, name, least) for number in array)
+
+
+def per_channel(value: float | Sequence[float], name: str, channels: int) -> np.ndarray:
+    if np.ndim(value) and np.size(value) != channels:
+        raise ValueError(f"expected {channels} numbers in {name}, one for each of the last axis, got {np.size(value)}")
+    return np.broadcast_to(np.asarray(value, np.float64), channels)
+
+
+def float_type(dtype: Any) -> np.dtype:
+    if dtype not in (np.float32, np.float64, float, "float32", "float64", "f4", "f8"):
+        raise ValueError(f"dtype must be float32 or float64, got {dtype!r}")
+    return np.dtype(dtype)

@@ -123,17 +123,30 @@ def times_slope(delta: Vector, slope: Elementwise, saved: Vector) -> Vector:
 
 
 @kernel
-def activate(z: Pointer, a: Pointer, f: Elementwise, slopes: Pointer, slope: Elementwise | None, count: int) -> None:
-    """a = f(z), and slopes = f′(z) unless `slope` is None. All are (count,)."""
+def activate(
+    z: Pointer,
+    other: Pointer,
+    f: Elementwise | None,
+    a: Pointer,
+    slope: Elementwise | None,
+    slopes: Pointer,
+    count: int,
+) -> None:
+    """a = f(z + other) and slopes = slope(z + other). All are (count,); `other`, `f` or `slope` may be None."""
     for i in range(0, count, lanes(z)):
         x = load(z + i, count - i)
+        if other is not None:
+            x += load(other + i, count - i)
+        value = apply(f, x)
         if slope is not None:
             store(slopes + i, apply(slope, x), count - i)
-        store(a + i, apply(f, x), count - i)
+        store(a + i, value, count - i)
 
 
 @kernel
-def hadamard(delta: Pointer, other: Pointer, saved: Pointer, slope: Elementwise | None, out: Pointer, count: int) -> None:
+def hadamard(
+    delta: Pointer, other: Pointer, saved: Pointer, slope: Elementwise | None, out: Pointer, count: int
+) -> None:
     """out = (δ + other) ⊙ slope(saved), in one pass. All are (count,); `other` or `slope` may be None."""
     for i in range(0, count, lanes(delta)):
         x = load(delta + i, count - i)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit, prange
 
+from fastbp.kernels.copying import copy, fill_zeros
 from fastbp.runtime.compiler import OPTIONS, kernel
 from fastbp.runtime.runner import share
 from fastbp.simd.bridge import Pointer
-from fastbp.simd.memory import lanes, load, splat, store
+from fastbp.simd.memory import lanes, load, store
 
 
 class Axis(NamedTuple):
@@ -28,18 +29,6 @@ class Window(NamedTuple):
     y: Axis
     x: Axis
     channels: int
-
-
-@kernel
-def fill_zeros(target: Pointer, count: int) -> None:
-    for i in range(0, count, lanes(target)):
-        store(target + i, splat(0, target), count - i)
-
-
-@kernel
-def copy(source: Pointer, target: Pointer, count: int) -> None:
-    for i in range(0, count, lanes(target)):
-        store(target + i, load(source + i, count - i), count - i)
 
 
 @kernel

@@ -69,7 +69,8 @@ class Sizes(NamedTuple):
     rows: Index
     columns: Index
     depth: Index
-    depth_block: int  # sums go to memory after this many terms, which bounds the rounding error and B's working set
+    depth_block: int  # sums go to memory after this many terms, which bounds the rounding error
+    column_block: int  # a block of B, depth_block × column_block, stays in the core's cache while the rows go by
 
 
 class Finish(NamedTuple):
@@ -105,25 +106,27 @@ def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Fi
     B's rows are read in whole tiles, so memory must be readable that far.
     """
     for group in range(size.groups):
-        for top in range(0, max(size.depth, 1), size.depth_block):
-            bottom = min(top + size.depth_block, size.depth)
-            for row in range(0, size.rows, shape.rows):
-                a_rows = look_up(shape, a.rows + row, size.rows - row)
-                c_rows = look_up(shape, c.rows + row, size.rows - row)
-                for left in range(0, size.columns, shape.width):
-                    b_row = b.data + (group * b.step + top * b.stride + left * b.spread)
-                    sums = zeros(shape, c.data)
-                    for k in range(top, bottom):
-                        sums = add_outer(shape, sums, a.data + (group * a.step + a.columns[k]), a_rows, b_row, left)
-                        b_row += b.stride
-                    start, count = group * c.step + left, size.columns - left
-                    if c.accumulate or top:
-                        sums += load_tile(shape, c.data + start, c_rows, count)
-                    if bottom == size.depth:
-                        if not is_null(finish.bias):
-                            sums += load_like(sums, finish.bias + start, count)
-                        sums = finished(sums, finish, start, c_rows, count)
-                    store_tile(c.data + start, c_rows, sums, count)
+        for first in range(0, size.columns, size.column_block):
+            for top in range(0, max(size.depth, 1), size.depth_block):
+                bottom = min(top + size.depth_block, size.depth)
+                for row in range(0, size.rows, shape.rows):
+                    a_rows = look_up(shape, a.rows + row, size.rows - row)
+                    for left in range(first, min(first + size.column_block, size.columns), shape.width):
+                        b_row = b.data + (group * b.step + top * b.stride + left * b.spread)
+                        sums = zeros(shape, c.data)
+                        for k in range(top, bottom):
+                            a_column = a.data + (group * a.step + a.columns[k])
+                            sums = add_outer(shape, sums, a_column, a_rows, b_row, left)
+                            b_row += b.stride
+                        c_rows = look_up(shape, c.rows + row, size.rows - row)
+                        start, count = group * c.step + left, size.columns - left
+                        if c.accumulate or top:
+                            sums += load_tile(shape, c.data + start, c_rows, count)
+                        if bottom == size.depth:
+                            if not is_null(finish.bias):
+                                sums += load_like(sums, finish.bias + start, count)
+                            sums = finished(sums, finish, start, c_rows, count)
+                        store_tile(c.data + start, c_rows, sums, count)
 
 
 class Packing(NamedTuple):
@@ -134,7 +137,7 @@ class Packing(NamedTuple):
     depth: Index
     columns: Index
     stride: int  # between the source's rows
-    width: int  # of a panel: a whole number of vectors
+    width: int  # of a panel; for `pack`, a whole number of vectors
     spread: int  # the depth of a whole panel
 
 
@@ -164,4 +167,4 @@ def pack_transposed(source: Pointer, panels: Pointer, p: Packing) -> None:
                     first = min(j, p.columns - 1)  # columns past the end are never used, so any real one will do
                     j_rows = strided(square, p.stride, p.columns - first)
                     tile = transposed(load_tile(square, rows + (first * p.stride + top), j_rows, p.depth - top))
-                    store_tile(target + (left * p.spread + top * p.width + j - left), k_rows, tile)
+                    store_tile(target + (left * p.spread + top * p.width + j - left), k_rows, tile, left + p.width - j)

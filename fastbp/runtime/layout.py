@@ -13,16 +13,10 @@ ALIGNMENT = 64
 SLACK = 320  # bytes after every buffer: the micro-kernel reads its last vectors whole, and ignores the extra lanes
 
 
-def aligned_empty(size: int, dtype: np.dtype) -> np.ndarray:
-    room = np.empty(size * dtype.itemsize + ALIGNMENT + SLACK, np.uint8)
+def aligned_zeros(size: int, dtype: np.dtype) -> np.ndarray:
+    room = np.zeros(size * dtype.itemsize + ALIGNMENT + SLACK, np.uint8)
     start = -room.ctypes.data % ALIGNMENT
     return room[start : start + size * dtype.itemsize].view(dtype)
-
-
-def aligned_zeros(size: int, dtype: np.dtype) -> np.ndarray:
-    array = aligned_empty(size, dtype)
-    array.fill(0)
-    return array
 
 
 @dataclass

@@ -20,7 +20,7 @@ from fastbp.runtime.symbols import Affine, Buffer, Reference, Tensor, variable
 from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU
 
-START, COUNT, RESUMED, PART, STEP = map(variable, range(symbols.WORKSPACE))
+START, COUNT, SPAN, RESUMED, PART, STEP = map(variable, range(symbols.WORKSPACE))
 CALL_BYTES = 4096  # a call on less data than this is mostly overhead
 MOST_UNROLLED = 32  # blocks of one sample, beyond which they get a loop of their own
 
@@ -38,6 +38,8 @@ class Call:
     words: list[Any]
     label: Label
     flops: float  # over the whole loop
+    moved: float  # numbers read and written over the whole loop, where its buffers do not tell
+    portion: float
     bodies: tuple[str, ...]  # the kernel's name, and those of the kernels fused into it
 
 
@@ -85,11 +87,21 @@ class Block:
         """The block's first row in a tensor that has `per_sample` rows a sample."""
         return tensor.at(self.sample) + self.first * (tensor.size // self.per_sample)
 
-    def call(self, kernel: Callable[..., None], *arguments: Any, flops: float = 0, fused: tuple[str, ...] = ()) -> None:
+    def call(
+        self,
+        kernel: Callable[..., None],
+        *arguments: Any,
+        flops: float = 0,
+        moved: float = 0,
+        fused: tuple[str, ...] = (),
+    ) -> None:
+        """Adds a call to the loop. The keywords only describe it, for the profiler."""
         words: list[Any] = []
         description = flatten(arguments, words)
         bodies = kernel.__name__, *fused
-        self.loop.calls.append(Call(kernel, description, words, self.plan.label, flops * self.portion, bodies))
+        self.loop.calls.append(
+            Call(kernel, description, words, self.plan.label, flops * self.portion, moved, self.portion, bodies)
+        )
 
 
 class Plan:
@@ -158,15 +170,17 @@ class Plan:
 
     def split(self, items: int, grain: int = 1, chunk: int | None = None) -> Block:
         """A loop over any items, in a phase of its own."""
-        return self.split_groups(items, grain, chunk, groups=1)[0]
+        return self.split_both(items, grain, chunk, rows=1)[0][0]
 
-    def split_groups(self, items: int, grain: int, chunk: int | None, groups: int) -> list[Block]:
-        """As `split`, with the parts in groups that each go over all the items, to split along a second axis."""
+    def split_both(self, items: int, grain: int, chunk: int | None, rows: int) -> list[tuple[Block, range]]:
+        """As `split`, but with more parts than grains, groups of parts go over the items for different rows."""
         self._open_phase()
-        edges = [self.parts * group // groups for group in range(groups + 1)]
-        blocks = [self._split(self._loops, items, grain, chunk, range(*edges[g : g + 2])) for g in range(groups)]
+        groups, loops = min(math.ceil(self.parts / math.ceil(items / grain)), rows), []
+        for group in range(groups):
+            parts, own_rows = (range(n * group // groups, n * (group + 1) // groups) for n in (self.parts, rows))
+            loops.append((self._split(self._loops, items, grain, chunk, parts), own_rows))
         self._open_phase()
-        return blocks
+        return loops
 
     def before(self, items: int, grain: int = 1, chunk: int | None = None) -> Block:
         """A loop ahead of the current phase, for preparing weights without breaking up a loop over samples."""
@@ -193,7 +207,9 @@ class Plan:
 
     def _joined_rows(self, per_sample: int, least: int, most: int) -> Block:
         loop = self._samples(least, most)
-        return Block(self, loop, 0, COUNT * per_sample, loop.chunk_limit * per_sample, START, loop.chunk_limit, per_sample)
+        return Block(
+            self, loop, 0, COUNT * per_sample, loop.chunk_limit * per_sample, START, loop.chunk_limit, per_sample
+        )
 
     def rows(self, per_sample: int, row_size: int, least: int = 1) -> Block:
         """A loop over the batch's rows of `row_size` numbers, giving a call `least` at a time if it can."""

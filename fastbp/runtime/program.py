@@ -2,6 +2,7 @@
 
 import array
 import itertools
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
@@ -34,8 +35,18 @@ class Workspace:
     def reserve(self, size: int) -> None:
         if size > len(self.memory):
             self.memory = np.empty(0, np.uint8)  # the old block goes before the new one comes
-            self.memory = layout.aligned_empty(size, np.dtype(np.uint8))
+            self.memory = layout.aligned_zeros(size, np.dtype(np.uint8))
             self.address = self.memory.ctypes.data
+
+
+_this_thread = threading.local()
+
+
+def thread_workspace() -> Workspace:
+    """For programs that belong to no network."""
+    if not hasattr(_this_thread, "workspace"):
+        _this_thread.workspace = Workspace()
+    return _this_thread.workspace
 
 
 class Segment:
@@ -68,7 +79,9 @@ class Segment:
         """Returns the code and the step of a fault, or zeros."""
         shared = self._shared[:]
         inputs[SHARED - WORKSPACE] = shared_address = shared.buffer_info()[0]
-        words = self._table_words + array.array("q", (first_step, steps, shared_address, ticks, inputs.buffer_info()[0]))
+        words = self._table_words + array.array(
+            "q", (first_step, steps, shared_address, ticks, inputs.buffer_info()[0])
+        )
         threads.launch_words(runner.run_workers, LAUNCH, (self._work, *words.buffer_info(), self.parts), self.parts)
         return shared[runner.FAULT], shared[runner.FAULT + 1]
 
@@ -100,10 +113,10 @@ class Program:
             self._sections[section] = segments
         return self._sections[section]
 
-    def calls(self, section: str = "main") -> Iterator[Call]:
+    def calls(self, section: str = "main") -> Iterator[tuple[Loop, Call]]:
         for phase in self.plan.sections[section]:
             if not isinstance(phase, PythonCall):
-                yield from (call for loop in phase for call in loop.calls)
+                yield from ((loop, call) for loop in phase for call in loop.calls)
 
     def view(self, workspace: Workspace, tensor: Tensor) -> np.ndarray:
         """A tensor that is persistent, or that a Python call was given."""

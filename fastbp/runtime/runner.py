@@ -12,7 +12,7 @@ from typing import NamedTuple
 from numba import njit, prange
 
 from fastbp.runtime.compiler import OPTIONS, kernel
-from fastbp.runtime.symbols import COUNT, PART, RESUMED, START, STEP, VARIABLES, WORKSPACE
+from fastbp.runtime.symbols import COUNT, PART, RESUMED, SPAN, START, STEP, VARIABLES, WORKSPACE
 from fastbp.simd.bridge import Index, Pointer, formula
 from fastbp.simd.memory import is_null, local
 from fastbp.simd.system import (
@@ -126,9 +126,10 @@ def run_part(tables: Tables, phase: int, part: int, variables: Pointer, argument
         if not 0 <= part - loop.first_part < loop.parts:
             continue
         first, grains = share(-(-loop.items // loop.grain), part - loop.first_part, loop.parts)
-        first, stop = first * loop.grain, min((first + grains) * loop.grain, loop.items)
+        first, stop = first * loop.grain, (first + grains) * loop.grain
         for start in range(first, stop, loop.chunk):
-            variables[START], variables[COUNT] = start, min(loop.chunk, stop - start)
+            variables[START], variables[SPAN] = start, min(loop.chunk, stop - start)
+            variables[COUNT] = min(variables[SPAN], loop.items - start)  # SPAN is COUNT, rounded up to whole grains
             variables[RESUMED], variables[PART] = start > first, part
             for call_index in range(loop.first_call, loop.stop_call):
                 call = call_row(tables, call_index)

@@ -10,8 +10,8 @@ import numpy as np
 
 from fastbp.simd.bridge import Index
 
-# The runner's variables. It sets the first five; those from WORKSPACE on come with each run.
-START, COUNT, RESUMED, PART, STEP, WORKSPACE, SHARED, FIRST_INPUT = range(8)
+# The runner's variables. It sets the first six; those from WORKSPACE on come with each run.
+START, COUNT, SPAN, RESUMED, PART, STEP, WORKSPACE, SHARED, FIRST_INPUT = range(9)
 VARIABLES = 32
 
 
@@ -58,6 +58,11 @@ class Reference:
 
     def __add__(self, offset: Index) -> Reference:
         return Reference(self.base, self.dtype, self.offset + offset)
+
+    def array(self, shape: tuple[int, ...]) -> np.ndarray:
+        """What a pointer into a flat array points to."""
+        assert isinstance(self.base, np.ndarray)
+        return self.base[self.offset : self.offset + math.prod(shape)].reshape(shape)
 
 
 def reference(array: np.ndarray) -> Reference:

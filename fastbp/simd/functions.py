@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,7 @@ def clip(x: Vector, low: Any, high: Any) -> Vector:
 
 
 def _fold_lanes(combine: Callable[[Tile, Tile], Tile], x: Tile) -> Scalar:
+    x = reduce(combine, [Tile([vector], x.dtype) for vector in x.vectors])
     while (half := x.shape.lanes // 2) > 0:
         vector = x.vectors[0]
         x = combine(*(Tile([shuffle(vector, vector, range(start, start + half))], x.dtype) for start in (0, half)))

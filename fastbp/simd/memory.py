@@ -12,6 +12,7 @@ from numba.core import cgutils
 
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.cpu import CPU
+from fastbp.simd.functions import where
 from fastbp.simd.values import (
     BUILDER,
     INT32,
@@ -76,6 +77,12 @@ def one_vector(pointer: Pointer) -> Shape:
 
 
 @formula
+def one_line(pointer: Pointer) -> Shape:
+    """One row that fills a cache line."""
+    return Shape(1, 64 // CPU.vector_bytes, lanes(pointer))
+
+
+@formula
 def splat(number: Index, like: Pointer) -> Vector:
     """A vector of one number, in a pointer's type."""
     return Tile.full(one_vector(like), number, like.dtype)
@@ -89,6 +96,12 @@ def zeros(shape: Shape, like: Pointer) -> Vector:
 @formula
 def lane_numbers(like: Pointer) -> Vector:
     return column_numbers(one_vector(like), like.dtype)
+
+
+@formula
+def load_or(pointer: Pointer, count: Index, filler: Index) -> Vector:
+    """As `load`, with `filler` in place of the zeros."""
+    return where(lane_numbers(pointer) < count, load(pointer, count), filler)
 
 
 def _row_numbers(shape: Shape, count: Index) -> list[Index]:
@@ -113,8 +126,9 @@ def look_up(shape: Shape, table: Pointer, count: Index) -> tuple[Index, ...]:
 
 @formula
 def load_tile(shape: Shape, base: Pointer, offsets: Sequence[Index], count: Index = None) -> Vector:
-    """tile[i, j] = base[offsets[i] + j]"""
-    builder, pointers = BUILDER.get(), _vector_pointers(shape, [base + offset for offset in offsets])
+    """tile[i, j] = base[offsets[i] + j]. The offsets may be the pointers, and the base a number."""
+    builder, rows = BUILDER.get(), [base + offset for offset in offsets]
+    pointers = _vector_pointers(shape, rows)
     kind = pointers[0].type.pointee
 
     def whole() -> list[ir.Value]:
@@ -126,7 +140,7 @@ def load_tile(shape: Shape, base: Pointer, offsets: Sequence[Index], count: Inde
         return [call_llvm(name, kind, pointer, INT32(1), mask, kind(None)) for pointer, mask in pairs]
 
     vectors = whole() if count is None else _either(_at_least(count, shape.width), whole, masked)
-    return Tile(vectors, base.dtype, shape.rows)
+    return Tile(vectors, rows[0].dtype, shape.rows)
 
 
 def _store_in_halves(rows: list[Address], pieces: list[list[ir.Value]], count: ir.Value) -> None:
@@ -225,6 +239,14 @@ def local(size: Index, like: Pointer) -> Pointer:
     room = builder.alloca(element_type(like.dtype), size=as_index(size))
     room.align = 64
     return Address(room, like.dtype)
+
+
+@formula
+def inside_or(position: Index, size: Index, inside: Pointer, outside: Pointer) -> Pointer:
+    """`inside` if 0 ≤ position < size, without a branch."""
+    builder = BUILDER.get()
+    within = builder.icmp_unsigned("<", as_index(position), as_index(size))
+    return Address(builder.select(within, inside.value, outside.value), inside.dtype)
 
 
 @formula

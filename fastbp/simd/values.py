@@ -111,6 +111,8 @@ class Address:
     def __add__(self, offset: Any) -> Address:
         return Address(BUILDER.get().gep(self.value, [as_index(offset)]), self.dtype)
 
+    __radd__ = __add__
+
     def __getitem__(self, offset: Any) -> Scalar:
         return Scalar(BUILDER.get().load((self + offset).value), self.dtype)
 

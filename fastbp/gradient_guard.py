@@ -1,0 +1,51 @@
+"""The pass that finds the gradients' norm, and stops a step before any update if it is not finite."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fastbp.kernels import updates
+from fastbp.model import Model
+from fastbp.passes.reductions import LINE
+from fastbp.runtime.plan import PART, Label, Plan
+from fastbp.runtime.program import Stopped
+from fastbp.runtime.symbols import Reference
+
+BAD_GRADIENT = "the gradients' norm is not finite"
+
+
+def stretches(model: Model, kinds: Mapping[str, int]) -> list[tuple[range, int]]:
+    """The places of these parameters in the flat buffer, with neighbours of one kind joined."""
+    joined: list[tuple[range, int]] = []
+    for name, kind in kinds.items():
+        slot = model.slots[name]
+        start = (
+            joined.pop()[0].start
+            if joined and (joined[-1][0].stop, joined[-1][1]) == (slot.start, kind)
+            else slot.start
+        )
+        joined.append((range(start, slot.stop), kind))
+    return joined
+
+
+def guard_gradients(plan: Plan, model: Model, names: Sequence[str], gradients: Reference) -> tuple[Reference, int]:
+    """Returns where the sums of squares will be, and how many there are."""
+    places = stretches(model, dict.fromkeys(names, 0))
+    plan.label = Label("optimizer", "check")
+    plan.barrier()
+    squares, count = plan.buffer(len(places) * plan.parts * updates.NORM_STRIDE, np.float64), 0
+    for place, _ in places:
+        block = plan.after(len(place), LINE)
+        own, total = gradients + place.start + block.first, squares + (PART + count) * updates.NORM_STRIDE
+        block.call(updates.squared_norm, own, block.count, total, plan.fault(BAD_GRADIENT), moved=len(place))
+        count += block.parts
+    return squares, count
+
+
+def explain(stop: Stopped, model: Model, gradients: np.ndarray) -> str:
+    """Where a fault arose. Backward meets the last layers first, so the last bad gradient is the cause."""
+    if str(stop) == BAD_GRADIENT:
+        for name in reversed(model.trainable):
+            if not np.isfinite(model.slots[name].view(gradients)).all():
+                return f"the gradient of {name} is not finite"
+    return str(stop)

@@ -1,0 +1,39 @@
+"""Kernels that move numbers without arithmetic."""
+
+from fastbp.runtime.compiler import kernel
+from fastbp.simd.bridge import Pointer
+from fastbp.simd.memory import is_null, lanes, load, load_like, splat, store
+
+
+@kernel
+def fill_zeros(target: Pointer, count: int) -> None:
+    for i in range(0, count, lanes(target)):
+        store(target + i, splat(0, target), count - i)
+
+
+@kernel
+def copy(source: Pointer, target: Pointer, count: int) -> None:
+    """target[i] = source[i], converted to the target's type."""
+    for i in range(0, count, lanes(target)):
+        store(target + i, load_like(splat(0, target), source + i, count - i), count - i)
+
+
+@kernel
+def copy_columns(source: Pointer, source_stride: int, target: Pointer, stride: int, rows: int, columns: int) -> None:
+    """target[i·stride + j] = source[i·source_stride + j]"""
+    for i in range(rows):
+        for j in range(0, columns, lanes(target)):
+            store(target + (i * stride + j), load(source + (i * source_stride + j), columns - j), columns - j)
+
+
+@kernel
+def gather(source: Pointer, order: Pointer, first: int, target: Pointer, rows: int, size: int) -> None:
+    """target[i] = source[order[first + i]], or source[first + i] if `order` is null, for rows of `size`."""
+    runs, run = (1, rows * size) if is_null(order) else (rows, size)
+    for i in range(runs):
+        copy(source + (first if is_null(order) else order[first + i]) * size, target + i * size, run)
+
+
+@kernel
+def count_up(counter: Pointer) -> None:
+    counter[0] += 1

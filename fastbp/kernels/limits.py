@@ -1,0 +1,32 @@
+"""Kernels that measure the machine, for the profiler."""
+
+import numpy as np
+
+from fastbp.runtime.compiler import kernel
+from fastbp.runtime.threads import launch
+from fastbp.simd.bridge import Pointer
+from fastbp.simd.memory import load_like, load_tile, store_tile, strided
+from fastbp.simd.system import clock
+from fastbp.simd.values import Shape
+
+
+@kernel
+def multiply_adds(shape: Shape, room: Pointer, repeats: int) -> None:
+    """Does nothing but multiply and add in one tile, `repeats` times."""
+    sums = load_tile(shape, room, strided(shape, shape.width))
+    factor = load_like(sums, room)
+    for _ in range(repeats):
+        sums = sums * factor + factor
+    store_tile(room, strided(shape, shape.width), sums)
+
+
+@kernel
+def _store_clock(ticks: Pointer, parts: int) -> None:
+    ticks[0] = clock()
+
+
+def read_clock() -> int:
+    """The clock by which the runner times calls."""
+    ticks = np.zeros(1, np.int64)
+    launch(_store_clock, ticks, parts=1)
+    return int(ticks[0])

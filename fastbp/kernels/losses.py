@@ -1,0 +1,141 @@
+"""Losses, each computed together with its gradient. A loss is a weighted mean, Σ weight·term / Σ weight."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fastbp.kernels.rowwise import shifted_exponentials
+from fastbp.runtime.compiler import kernel
+from fastbp.runtime.runner import Fault, report_fault
+from fastbp.simd.bridge import Index, Pointer, Vector, formula
+from fastbp.simd.functions import clip, lane_sum, log, sigmoid, softplus, where
+from fastbp.simd.memory import cast, is_null, lane_numbers, lanes, load, splat, store
+from fastbp.simd.values import Static
+
+
+class Rows(NamedTuple):
+    """Outputs z and their gradient, both (count, size), and this part's share of the loss."""
+
+    z: Pointer
+    gradient: Pointer
+    count: Index
+    size: int
+    total: Pointer
+    resumed: Index
+
+
+class Weighting(NamedTuple):
+    """Row i weighs rows[(first + i) // repeat], or 1 if that is null."""
+
+    rows: Pointer
+    first: Index
+    repeat: int
+    columns: Pointer  # a weight for each column
+    total: Pointer  # what the sum is divided by
+
+
+@kernel
+def row_weight(weighting: Weighting, row: int) -> float:
+    return 1.0 if is_null(weighting.rows) else weighting.rows[(weighting.first + row) // weighting.repeat]
+
+
+@kernel
+def inverse(weight: float) -> float:
+    """A batch with no weight has no loss and no gradient."""
+    return 1 / weight if weight else 0.0
+
+
+@kernel
+def total_weight(weighting: Weighting, labels: Pointer, classes: int, rows: int, terms: int) -> None:
+    """total = Σ row's weight · label's weight (unless `labels` is null) · `terms` in a row"""
+    total = 0.0
+    for i in range(rows):
+        of_class = 1.0 if is_null(labels) else weighting.columns[min(max(int(labels[i]), 0), classes - 1)]
+        total += row_weight(weighting, i) * of_class
+    weighting.total[0] = total * terms
+
+
+@kernel
+def target_vector(targets: Pointer, is_label: int, row: int, j: int, size: int) -> Vector:
+    if is_label:
+        return cast(lane_numbers(targets) + j == targets[row], targets)
+    return load(targets + (row * size + j), size - j)
+
+
+@kernel
+def cross_entropy(rows: Rows, targets: Pointer, is_label: int, smoothing: float, weighting: Weighting) -> None:
+    """term = Σⱼ uⱼ·(log Σ exp z − zⱼ) and ∂z = softmax(z)·Σ u − u, where u = class weight · smoothed target.
+
+    Targets are (count,) labels or (count, size) probabilities.
+    """
+    size, total, share = rows.size, rows.total[0] if rows.resumed else 0.0, inverse(weighting.total[0])
+    keep, spread = 1 - smoothing, smoothing / size
+    for i in range(rows.count):
+        z, gradient = rows.z + i * size, rows.gradient + i * size
+        largest, exponentials = shifted_exponentials(z, gradient, size)
+        log_sum, mass, term = log(exponentials), splat(0, z), splat(0, z)
+        for j in range(0, size, lanes(z)):
+            u = (target_vector(targets, is_label, i, j, size) * keep + spread) * load(weighting.columns + j, size - j)
+            mass += u
+            term += where(u == 0, u * log_sum, u * (log_sum - (load(z + j, size - j) - largest)))  # z may be −∞
+        weight = row_weight(weighting, i)
+        total += weight * lane_sum(term)
+        softmax_scale = lane_sum(mass) / exponentials
+        for j in range(0, size, lanes(z)):
+            u = (target_vector(targets, is_label, i, j, size) * keep + spread) * load(weighting.columns + j, size - j)
+            store(gradient + j, (load(gradient + j, size - j) * softmax_scale - u) * (weight * share), size - j)
+    rows.total[0] = total
+
+
+@dataclass(frozen=True)
+class Criterion(Static):
+    """A loss on single numbers. `setting` is Huber's δ, or the weight of positives."""
+
+    name: str
+
+
+SQUARED, ABSOLUTE, HUBER, LOGISTIC = map(Criterion, ("squared", "absolute", "huber", "logistic"))
+
+
+@formula
+def term_and_slope(criterion: Criterion, z: Vector, y: Vector, setting: Vector) -> tuple[Vector, Vector]:
+    error = z - y
+    if criterion == SQUARED:
+        return error * error, 2 * error
+    if criterion == ABSOLUTE:
+        return abs(error), np.sign(error)
+    if criterion == HUBER:
+        slope = clip(error, -setting, setting)
+        return slope * (error - 0.5 * slope), slope
+    return setting * y * softplus(-z) + (1 - y) * softplus(z), (1 - y) * sigmoid(z) - setting * y * sigmoid(-z)
+
+
+@kernel
+def elementwise_loss(
+    rows: Rows, targets: Pointer, criterion: Criterion, settings: Pointer, smoothing: float, weighting: Weighting
+) -> None:
+    """term = column's weight · criterion(z, y), for targets y of (count, size) smoothed towards ½."""
+    size, total, share = rows.size, cast(splat(0, rows.z), rows.total), inverse(weighting.total[0])
+    for i in range(rows.count):
+        weight = row_weight(weighting, i)
+        for j in range(0, size, lanes(targets)):
+            at, n = i * size + j, size - j
+            y = load(targets + at, n) * (1 - smoothing) + smoothing / 2
+            term, slope = term_and_slope(criterion, load(rows.z + at, n), y, load(settings + j, n))
+            weights = load(weighting.columns + j, n) * weight
+            total += cast(term * weights, rows.total)
+            store(rows.gradient + at, slope * weights * share, n)
+    rows.total[0] = lane_sum(total) + (rows.total[0] if rows.resumed else 0.0)
+
+
+@kernel
+def settle_loss(totals: Pointer, stride: int, parts: int, weight: Pointer, result: Pointer, fault: Fault) -> None:
+    """result = (the mean loss, the total weight), from the parts' sums."""
+    total = 0.0
+    for part in range(parts):
+        total += totals[part * stride]
+    result[0], result[1] = total * inverse(weight[0]), weight[0]
+    if not math.isfinite(result[0]):
+        report_fault(fault)

@@ -1,0 +1,100 @@
+"""Max-pooling, and the weighted resampling behind average pooling and upsampling."""
+
+import math
+from typing import NamedTuple
+
+from fastbp.kernels.activations import Elementwise, apply
+from fastbp.kernels.copying import fill_zeros
+from fastbp.kernels.im2row import Window, readers
+from fastbp.runtime.compiler import kernel
+from fastbp.simd.bridge import Pointer
+from fastbp.simd.functions import where
+from fastbp.simd.memory import lanes, load, splat, store
+
+
+@kernel
+def max_pool(
+    images: Pointer, out: Pointer, winners: Pointer, window: Window, f: Elementwise | None, first: int, count: int
+) -> None:
+    """out[n, oy, ox, c] = f(the largest value in its window), for `count` lines (n, oy) from line `first` on.
+
+    `winners`, shaped as `out`, gets the kernel offset ky·kw + kx of that value: the first of equals, or a NaN.
+    """
+    y, x, channels = window
+    sample, oy = first // y.out, first % y.out
+    for line in range(first, first + count):
+        for ox in range(x.out):
+            for c in range(0, channels, lanes(out)):
+                best, winner = splat(-math.inf, out), splat(-1, out)
+                offset = splat(y.kernel * x.kernel, out)
+                for ky in range(y.kernel - 1, -1, -1):  # backwards, so that the first of equals has the last word
+                    iy = oy * y.stride + ky * y.dilation - y.before
+                    source = images + ((sample * y.size + iy) * x.size * channels + c)
+                    for kx in range(x.kernel - 1, -1, -1):
+                        ix = ox * x.stride + kx * x.dilation - x.before
+                        offset -= 1
+                        if 0 <= iy < y.size and 0 <= ix < x.size:
+                            value = load(source + ix * channels, channels - c)
+                            wins = (value >= best) | (value != value)
+                            best, winner = where(wins, value, best), where(wins, offset, winner)
+                at = (line * x.out + ox) * channels + c
+                store(out + at, apply(f, best), channels - c)
+                store(winners + at, winner, channels - c)
+        sample, oy = (sample, oy + 1) if oy + 1 < y.out else (sample + 1, 0)
+
+
+@kernel
+def max_pool_backward(
+    delta: Pointer, winners: Pointer, images: Pointer, window: Window, first: int, count: int
+) -> None:
+    """images[n, y, x, c] = Σ δ of the windows that it won, for `count` lines (n, y) from line `first` on."""
+    y, x, channels = window
+    tiled = x.stride == x.kernel and x.dilation == 1 and x.out * x.stride - x.before >= x.size
+    sample, iy = first // y.size, first % y.size
+    for line in range(first, first + count):
+        target = images + line * x.size * channels
+        terms, oy, ky, oy_step, ky_step = readers(y, iy)
+        adding = terms != 1 or not tiled  # otherwise each pixel is written exactly once
+        if adding:
+            fill_zeros(target, x.size * channels)
+        for term in range(terms):
+            for kx in range(x.kernel):
+                offset = splat((ky + term * ky_step) * x.kernel + kx, images)
+                at = (sample * y.out + oy + term * oy_step) * x.out * channels
+                for ox in range(x.out):
+                    ix = ox * x.stride + kx * x.dilation - x.before
+                    for c in range(0, channels if 0 <= ix < x.size else 0, lanes(images)):
+                        won = load(winners + (at + c), channels - c) == offset
+                        value = where(won, load(delta + (at + c), channels - c), 0)
+                        if adding:
+                            value += load(target + (ix * channels + c), channels - c)
+                        store(target + (ix * channels + c), value, channels - c)
+                    at += channels
+        sample, iy = (sample, iy + 1) if iy + 1 < y.size else (sample + 1, 0)
+
+
+class Mixing(NamedTuple):
+    """A sparse (out, size) matrix along one axis: row o has weights[j] at sources[j], for j from starts[o]."""
+
+    size: int
+    out: int
+    starts: Pointer
+    sources: Pointer
+    weights: Pointer
+
+
+@kernel
+def resample(images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int, first: int, count: int) -> None:
+    """out[n, oy, ox, c] = Σ Y[oy, iy]·X[ox, ix]·images[n, iy, ix, c], for `count` lines (n, oy) from `first` on."""
+    for line in range(first, first + count):
+        sample, oy = line // y.out, line % y.out
+        for ox in range(x.out):
+            for c in range(0, channels, lanes(out)):
+                total = splat(0, out)
+                for i in range(y.starts[oy], y.starts[oy + 1]):
+                    source = images + ((sample * y.size + y.sources[i]) * x.size * channels + c)
+                    across = splat(0, out)
+                    for j in range(x.starts[ox], x.starts[ox + 1]):
+                        across += load(source + x.sources[j] * channels, channels - c) * x.weights[j]
+                    total += across * y.weights[i]
+                store(out + ((line * x.out + ox) * channels + c), total, channels - c)

@@ -1,0 +1,105 @@
+"""The optimizers' passes over flat parameters, and the check that comes before them."""
+
+import math
+from typing import NamedTuple
+
+from fastbp.runtime.compiler import kernel
+from fastbp.runtime.runner import Fault, report_fault
+from fastbp.simd.bridge import Index, Pointer, Vector, formula
+from fastbp.simd.functions import at_least, lane_sum, sqrt
+from fastbp.simd.memory import cast, is_null, lanes, load, load_like, one_line, splat, store, zeros
+
+NORM_STRIDE = 8  # keeps the parts' sums in separate cache lines
+
+
+class Update(NamedTuple):
+    """A stretch of parameters, a whole number of cache lines long, and what every optimizer needs for it."""
+
+    weights: Pointer
+    gradients: Pointer
+    count: Index
+    rate: Pointer
+    steps: Pointer  # taken before this one
+    missed: int  # how many of those these parameters sat out, frozen
+    decay: float  # adds decay·w to the gradient
+    clip_norm: float  # or 0
+    squares: Pointer  # sums that add up to the squared norm of all gradients
+    square_count: int
+
+
+@kernel
+def squared_norm(gradients: Pointer, count: int, total: Pointer, fault: Fault) -> None:
+    """total = Σ g², in float64. It is a fault if that is not finite."""
+    line = zeros(one_line(gradients), gradients)
+    squares = cast(line, total)
+    for i in range(0, count, one_line(gradients).width):
+        value = cast(load_like(line, gradients + i), total)
+        squares += value * value
+    total[0] = lane_sum(squares)
+    if not math.isfinite(total[0]):
+        report_fault(fault)
+
+
+@kernel
+def clip_factor(update: Update) -> Vector:
+    squares = 0.0
+    for index in range(update.square_count if update.clip_norm else 0):
+        squares += update.squares[index * NORM_STRIDE]
+    return splat(min(1.0, update.clip_norm / (math.sqrt(squares) + 1e-6)) if squares else 1.0, update.weights)
+
+
+@formula
+def weight_and_gradient(update: Update, i: Index, factor: Vector) -> tuple[Vector, Vector]:
+    weight = load(update.weights + i)
+    return weight, load(update.gradients + i) * factor + weight * update.decay
+
+
+@kernel
+def sgd(update: Update, velocity: Pointer, momentum: float, dampening: float, nesterov: int) -> None:
+    """v = momentum·v + (1 − dampening)·g, then w −= rate·v, or rate·(g + momentum·v). `velocity` may be null."""
+    factor, rate = clip_factor(update), update.rate[0]
+    taken = 1 - dampening if update.steps[0] > update.missed else 1.0
+    for i in range(0, update.count, lanes(update.weights)):
+        w, g = weight_and_gradient(update, i, factor)
+        if not is_null(velocity):
+            v = load(velocity + i) * momentum + g * taken
+            store(velocity + i, v)
+            g = g + v * momentum if nesterov else v
+        store(update.weights + i, w - g * rate)
+
+
+@kernel
+def adam(
+    update: Update, first: Pointer, second: Pointer, beta1: float, beta2: float, eps: float, shrink: float
+) -> None:
+    """m and v average g and g²; w = w·(1 − rate·shrink) − rate·m̂ / (√v̂ + ε), with hats correcting their bias."""
+    factor, t = clip_factor(update), float(update.steps[0] - update.missed + 1)
+    root = math.sqrt(1 - beta2**t)
+    rate, floor, kept = update.rate[0] * root / (1 - beta1**t), eps * root, 1 - update.rate[0] * shrink
+    for i in range(0, update.count, lanes(update.weights)):
+        w, g = weight_and_gradient(update, i, factor)
+        m, v = load(first + i) * beta1 + g * (1 - beta1), load(second + i) * beta2 + g * g * (1 - beta2)
+        store(first + i, m)
+        store(second + i, v)
+        store(update.weights + i, w * kept - m * rate / (sqrt(v) + floor))
+
+
+@kernel
+def rmsprop(
+    update: Update, second: Pointer, first: Pointer, velocity: Pointer, alpha: float, eps: float, momentum: float
+) -> None:
+    """v averages g², and m averages g unless `first` is null; w −= rate·g / (√(v − m²) + ε), through `velocity`."""
+    factor, rate = clip_factor(update), update.rate[0]
+    for i in range(0, update.count, lanes(update.weights)):
+        w, g = weight_and_gradient(update, i, factor)
+        v = load(second + i) * alpha + g * g * (1 - alpha)
+        store(second + i, v)
+        if not is_null(first):
+            m = load(first + i) * alpha + g * (1 - alpha)
+            store(first + i, m)
+            v = at_least(v - m * m, 0)
+        g = g / (sqrt(v) + eps)
+        if not is_null(velocity):
+            g += load(velocity + i) * momentum
+            store(velocity + i, g)
+        store(update.weights + i, w - g * rate)

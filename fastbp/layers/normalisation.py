@@ -1,0 +1,141 @@
+"""Layers that scale and shift their input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastbp.checks import flag, per_channel, real_number, real_numbers
+from fastbp.kernels import batch_norm, rowwise
+from fastbp.kernels.batch_norm import PerChannel
+from fastbp.layers.base import Layer, Parameter, Shape, Site, Traced
+from fastbp.passes.elementwise import Epilogue, scale_and_shift
+from fastbp.passes.reductions import Shares, bias_gradient, padded
+from fastbp.runtime.symbols import Reference, Tensor, null, reference
+
+
+def _gamma_and_beta(channels: int, affine: bool) -> dict[str, Parameter]:
+    return {"weight": Parameter.filled((channels,), 1), "bias": Parameter.filled((channels,), 0)} if affine else {}
+
+
+def _read_gamma_and_beta(site: Site, channels: int, affine: bool) -> tuple[Reference, Reference]:
+    if affine:
+        return site.weight("weight"), site.weight("bias")
+    return reference(np.ones(channels, site.plan.dtype)), reference(np.zeros(channels, site.plan.dtype))
+
+
+@dataclass(frozen=True)
+class BatchNorm(Layer):
+    """(…, C): each channel standardised over the batch and all other axes, then scaled and shifted.
+
+    The running statistics stand in for the batch's in inference, while the layer is frozen, and for a single row.
+    """
+
+    eps: float = 1e-5
+    momentum: float = 0.1
+    affine: bool = True
+
+    applies_activation = True
+
+    def __post_init__(self) -> None:
+        self._settle(eps=real_number(self.eps, "eps", 0), momentum=real_number(self.momentum, "momentum", 0, 1))
+        flag(self.affine, "affine")
+
+    def parameters(self, shape: Shape) -> dict[str, Parameter]:
+        mean, variance = (Parameter.filled(shape[-1:], value, learned=False) for value in (0, 1))
+        return {**_gamma_and_beta(shape[-1], self.affine), "running_mean": mean, "running_var": variance}
+
+    def forward(self, site: Site, x: Tensor) -> Traced:
+        plan, channels, rows = site.plan, x.channels, site.plan.batch * x.pixels
+        from_batch = site.training and not site.frozen and rows > 1
+        moments, parts, running = Shares(plan, 2 * channels + 1, np.float64), 0, plan.buffer(2 * channels)
+        if from_batch:
+            block = plan.pixels(x, least=batch_norm.BLOCK_ROWS)
+            block.call(batch_norm.moments, block.of(x), moments.own, block.count, channels, block.resumed)
+            parts = block.parts
+            site.update_later("running_mean", running)
+            site.update_later("running_var", running + channels)
+        statistics = site.weight("running_mean"), site.weight("running_var")
+        norm = batch_norm.Norm(channels, self.eps, *_read_gamma_and_beta(site, channels, self.affine), *statistics)
+        affine, rescale = PerChannel(*(plan.buffer(channels) for _ in range(3))), plan.buffer(channels, np.float64)
+        fault = plan.fault(f"the batch statistics of layer {plan.label.layer} are not finite")
+        sums = batch_norm.Sums(moments.data, moments.stride, parts)
+        settling = plan.split(1) if from_batch else plan.before(1)
+        settling.call(batch_norm.settle, norm, sums, self.momentum, affine, rescale, running, fault)
+
+        def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
+            zeros = np.zeros(channels, plan.dtype)
+            pull, dx = PerChannel(affine.centre, zeros, zeros), plan.tensor(x.shape)
+            if not site.frozen:
+                shares, block = Shares(plan, 2 * channels, np.float64), plan.pixels(x, least=batch_norm.BLOCK_ROWS)
+                pointers = block.of(delta), block.of(x), affine.centre, shares.own
+                block.call(batch_norm.gradient_sums, *pointers, block.count, channels, block.resumed)
+                pull = PerChannel(affine.centre, plan.buffer(channels), plan.buffer(channels))
+                gradients = (site.gradient(name) or null(plan.dtype) for name in ("weight", "bias"))
+                sums, per_row = batch_norm.Sums(shares.data, shares.stride, block.parts), from_batch / rows
+                plan.split(1).call(batch_norm.settle_gradients, sums, rescale, per_row, pull, *gradients, channels)
+            if gate:
+                block = plan.pixels(x)
+                pointers = block.of(delta), block.of(x), affine.scale, pull
+                block.call(batch_norm.input_gradient, *pointers, block.of(dx), block.count, channels)
+            return dx
+
+        return Traced(scale_and_shift(plan, x, affine, site.activation), backward)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Layer):
+    """(…, C): each row standardised along the last axis, then scaled and shifted."""
+
+    eps: float = 1e-5
+    elementwise_affine: bool = True
+
+    def __post_init__(self) -> None:
+        self._settle(eps=real_number(self.eps, "eps", 0))
+        flag(self.elementwise_affine, "elementwise_affine")
+
+    def parameters(self, shape: Shape) -> dict[str, Parameter]:
+        return _gamma_and_beta(shape[-1], self.elementwise_affine)
+
+    def forward(self, site: Site, x: Tensor) -> Traced:
+        plan, (gamma, beta) = site.plan, _read_gamma_and_beta(site, x.channels, self.elementwise_affine)
+        y, block = plan.tensor(x.shape), plan.pixels(x)
+        block.call(rowwise.layer_norm, block.of(x), gamma, beta, block.of(y), self.eps, block.count, x.channels)
+
+        def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
+            dx, products, block = plan.tensor(x.shape), plan.tensor(x.shape), plan.pixels(x)
+            pointers = block.of(delta), block.of(x), gamma, block.of(dx), block.of(products)
+            block.call(rowwise.layer_norm_backward, *pointers, self.eps, block.count, x.channels)
+            for name, terms in (("weight", products), ("bias", delta)):
+                if gradient := site.gradient(name):
+                    bias_gradient(plan, terms, gradient)
+            return dx
+
+        return Traced(y, backward)
+
+
+@dataclass(frozen=True)
+class Rescale(Layer):
+    """x·scale + offset, each one number or one for each channel, so that images can stay uint8."""
+
+    scale: float | Sequence[float]
+    offset: float | Sequence[float] = 0.0
+
+    def __post_init__(self) -> None:
+        self._settle(scale=real_numbers(self.scale, "scale"), offset=real_numbers(self.offset, "offset"))
+
+    def output_shape(self, shape: Shape, *branch_shapes: Shape) -> Shape:
+        per_channel(self.scale, "scale", shape[-1])
+        per_channel(self.offset, "offset", shape[-1])
+        return shape
+
+    def forward(self, site: Site, x: Tensor) -> Traced:
+        # Images have few channels, so a whole line of pixels counts as one row.
+        plan, pixels = site.plan, x.shape[-2] if len(x.shape) > 1 and x.channels < padded(1) else 1
+        lines = x.pixels // pixels, pixels * x.channels
+        zeros, scale, offset = (np.resize(v, lines[1]).astype(plan.dtype) for v in (0, self.scale, self.offset))
+
+        def backward(delta: Tensor, _: object) -> Tensor:
+            return scale_and_shift(plan, delta.reshape(lines), PerChannel(zeros, scale, zeros))
+
+        return Traced(scale_and_shift(plan, x.reshape(lines), PerChannel(zeros, scale, offset)), backward)

@@ -1,0 +1,36 @@
+"""The matrices of Winograd's minimal filtering, y = Aᵀ·((G·filter) ⊙ (Bᵀ·x)), from their interpolation points."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from fastbp.kernels.winograd import Transform
+
+# By tile size; ∞ is the last point of each. 5/8 and 3/2 round about half as badly as the customary 1 and 2.
+POINTS = {1: [], 4: [0, 1, -1], 6: [0, 0.625, -0.625, 1.5, -1.5], 8: [0, 1, -1, 0.5, -0.5, 2, -2]}
+
+
+class Matrices(NamedTuple):
+    image: Transform  # Bᵀ
+    filter: Transform  # G
+    result: Transform  # Aᵀ
+    result_adjoint: Transform  # A
+    filter_adjoint: Transform  # Gᵀ, upside down: backward works with flipped filters
+
+
+def _powers(points: list[float], count: int) -> np.ndarray:
+    """Evaluates a polynomial of `count` coefficients at the points and at ∞."""
+    return np.vstack([np.vander(np.array(points, float), count, increasing=True), np.eye(count)[-1]])
+
+
+@cache
+def matrices(tile: int, taps: int) -> Matrices:
+    """For `tile` inputs, and so tile − taps + 1 outputs."""
+    points, polynomial = POINTS[tile], np.polynomial.polynomial
+    vanishing = [polynomial.polyfromroots(points[:i] + points[i + 1 :]) for i in range(tile)]
+    image = np.array([np.pad(row, (0, tile - len(row))) for row in vanishing])
+    scales = [polynomial.polyval(point, row) for point, row in zip(points, vanishing, strict=False)]
+    filters, results = _powers(points, taps) / np.array([*scales, 1])[:, None], _powers(points, tile - taps + 1)
+    arrays = image, filters, results.T, results, filters.T[::-1]
+    return Matrices(*(Transform(tuple(map(tuple, array.tolist()))) for array in arrays))

@@ -1,0 +1,134 @@
+"""Convolution as matrix products with φ(x), for any window. A dense layer is its 1×1 case."""
+
+import itertools
+import math
+
+import numpy as np
+
+from fastbp.geometry import Convolution
+from fastbp.kernels import im2row
+from fastbp.kernels.im2row import Axis, Window
+from fastbp.passes import products
+from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place
+from fastbp.passes.products import View, Weights, grid, steps
+from fastbp.runtime.plan import Plan
+from fastbp.runtime.symbols import Reference, Tensor
+
+
+def gather(plan: Plan, x: Tensor, window: Window) -> Tensor:
+    """φ(x)"""
+    rows = plan.tensor((window.y.out, window.x.out, window.y.kernel * window.x.kernel * window.channels))
+    block = plan.rows(window.y.out, rows.size // window.y.out)
+    block.call(im2row.im2row, x.at(block.sample), rows.at(block.sample), window, block.first, block.count)
+    return rows
+
+
+def scatter(plan: Plan, rows: Tensor, window: Window, x: Tensor) -> None:
+    """x = col2im(rows)"""
+    block = plan.rows(window.y.size, math.ceil(rows.size / window.y.size))
+    block.call(im2row.col2im, rows.at(block.sample), x.at(block.sample), window, block.first, block.count)
+
+
+def _reach(axis: Axis) -> int:
+    """How much of the padded axis the windows cover."""
+    return (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
+
+
+def _is_padded(axis: Axis) -> bool:
+    return axis.before != 0 or _reach(axis) > axis.size
+
+
+def _with_padding(plan: Plan, x: Tensor, window: Window) -> Tensor:
+    """The image that the windows cover. A padded image is φ(x) for a window one line high and as wide as it is."""
+    if not (_is_padded(window.y) or _is_padded(window.x)):
+        return x.reshape((window.y.size, window.x.size, window.channels))
+    height, width = _reach(window.y), _reach(window.x)
+    lines = Axis(window.y.size, height, before=window.y.before)
+    whole_line = Axis(window.x.size, 1, width, before=window.x.before)
+    return gather(plan, x, Window(lines, whole_line, window.channels)).reshape((height, width, window.channels))
+
+
+def _view(conv: Convolution, image: Tensor, rows: list[np.ndarray], taps: list[np.ndarray]) -> View:
+    """A view of an image, from the positions and the kernel offsets along y and x."""
+    pixel, line = image.channels, image.shape[1] * image.channels
+    rows_at, taps_at = grid(rows[0] * line, rows[1] * pixel), grid(taps[0] * line, taps[1] * pixel)
+    groups = 1 if conv.is_depthwise else conv.groups
+    return View(image, rows_at, image.channels // groups, taps_at, groups, conv.is_depthwise)
+
+
+def _patches(plan: Plan, conv: Convolution, x: Tensor) -> View:
+    """φ(x) as a view. It is stored only where a padded copy of the image would be no smaller."""
+    window, axes = conv.window, conv.window[:2]
+    if any(map(_is_padded, axes)) and conv.positions * conv.taps <= math.prod(map(_reach, axes)):
+        rows = gather(plan, x, window).reshape((conv.positions, conv.taps, window.channels))
+        return _view(conv, rows, [steps(conv.positions), steps(1)], [steps(1), steps(conv.taps)])
+    positions, taps = [steps(a.out, a.stride) for a in axes], [steps(a.kernel, a.dilation) for a in axes]
+    return _view(conv, _with_padding(plan, x, window), positions, taps)
+
+
+def filters(conv: Convolution, w: Reference, taps: np.ndarray, transposed: bool) -> Weights:
+    """The filters' chosen taps, as (in, out) matrices or their transposes."""
+    inputs, outputs = conv.window.channels // conv.groups, conv.filters // conv.groups
+    starts = taps * inputs * conv.filters
+    if conv.is_depthwise:
+        return Weights(w, starts, 1, conv.filters, conv.filters)
+    depth, columns = (outputs, inputs) if transposed else (inputs, outputs)
+    return Weights(w, starts, depth, columns, conv.filters, transposed, conv.groups, outputs)
+
+
+def forward(plan: Plan, conv: Convolution, x: Tensor, w: Reference, y: Tensor, epilogue: Epilogue) -> None:
+    """y = epilogue(φ(x)·F)"""
+    products.product(plan, _patches(plan, conv, x), filters(conv, w, steps(conv.taps), False), View.of(y), epilogue)
+
+
+def weight_gradient(plan: Plan, conv: Convolution, x: Tensor, delta: Tensor, out: Reference) -> None:
+    """∂F = φ(x)ᵀ·δ"""
+    products.weight_gradient(plan, _patches(plan, conv, x), delta, out)
+
+
+def input_gradient(plan: Plan, conv: Convolution, delta: Tensor, w: Reference, dx: Tensor, epilogue: Epilogue) -> None:
+    """∂x = epilogue(col2im(δ·Fᵀ))"""
+    y, x, channels = conv.window
+    # Scattering costs about as much as 10 more filters. Gathering multiplies padding, and needs enough channels.
+    scatter_cost = conv.positions * (conv.filters + 10) * y.stride * x.stride
+    gather_cost = y.size * x.size * conv.filters * max(1, 16 / channels)
+    is_pointwise = conv.taps == 1 and conv.positions == y.size * x.size and y.stride * x.stride == 1
+    if conv.groups == 1 and not is_pointwise and (scatter_cost < gather_cost or y.stride * x.stride > 9):
+        plan.label = plan.label._replace(algorithm="col2im")
+        rows = plan.tensor((conv.positions, conv.taps * channels))
+        transposed = Weights(w, steps(1), conv.filters, rows.channels, conv.filters, transposed=True)
+        products.product(plan, View.of(delta), transposed, View.of(rows), NOTHING)
+        scatter(plan, rows, conv.window, dx)
+        finish_in_place(plan, dx, epilogue)
+    else:
+        _gather_input_gradient(plan, conv, delta, w, dx, epilogue)
+
+
+def _phases(axis: Axis) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each remainder of an input's position by the stride: those inputs, the kernel offsets that reach them,
+    and for each offset, which output reads the first of them."""
+    phases = []
+    for first in range(min(axis.stride, axis.size)):
+        outputs, remainders = np.divmod(first + axis.before - steps(axis.kernel, axis.dilation), axis.stride)
+        phases.append(
+            (np.arange(first, axis.size, axis.stride), np.flatnonzero(remainders == 0), outputs[remainders == 0])
+        )
+    return phases
+
+
+def _gather_input_gradient(
+    plan: Plan, conv: Convolution, delta: Tensor, w: Reference, dx: Tensor, epilogue: Epilogue
+) -> None:
+    """∂x as convolutions of δ, one for each phase of the stride, so that nothing is scattered."""
+    y, x, channels = conv.window
+    phases, covered = [_phases(y), _phases(x)], []
+    for axis, along in zip((y, x), phases, strict=True):
+        low = min([0] + [int(outputs.min()) for _, taps, outputs in along if len(taps)])
+        high = max([axis.out] + [int(outputs.max()) + len(inputs) for inputs, taps, outputs in along if len(taps)])
+        covered.append(Axis(axis.out, high - low, before=-low))
+    image = _with_padding(plan, delta, Window(covered[0], covered[1], conv.filters))
+    for (ys, y_taps, y_outputs), (xs, x_taps, x_outputs) in itertools.product(*phases):
+        offsets = [y_outputs + covered[0].before, x_outputs + covered[1].before]
+        a = _view(conv, image, [steps(len(ys)), steps(len(xs))], offsets)
+        c = View(dx, grid(ys * x.size, xs) * channels, channels)
+        products.product(plan, a, filters(conv, w, grid(y_taps * x.kernel, x_taps), True), c, epilogue)

@@ -1,0 +1,56 @@
+"""Max-pooling, and the layers that are a fixed weighting along each axis: average pooling and upsampling."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fastbp.kernels import pooling
+from fastbp.kernels.activations import Elementwise
+from fastbp.kernels.im2row import Window
+from fastbp.runtime.plan import Plan
+from fastbp.runtime.symbols import Tensor
+
+
+def max_pool(plan: Plan, x: Tensor, window: Window, f: Elementwise | None = None) -> tuple[Tensor, Tensor]:
+    """f(the maxima), and where in its window each was."""
+    shape = window.y.out, window.x.out, window.channels
+    y, winners, block = plan.tensor(shape), plan.tensor(shape), plan.rows(shape[0], math.ceil(x.size / shape[0]))
+    pointers = (tensor.at(block.sample) for tensor in (x, y, winners))
+    block.call(pooling.max_pool, *pointers, window, f, block.first, block.count)
+    return y, winners
+
+
+def max_pool_backward(plan: Plan, delta: Tensor, winners: Tensor, window: Window) -> Tensor:
+    dx = plan.tensor((window.y.size, window.x.size, window.channels))
+    block = plan.rows(window.y.size, window.x.size * window.channels)
+    pointers = (tensor.at(block.sample) for tensor in (delta, winners, dx))
+    block.call(pooling.max_pool_backward, *pointers, window, block.first, block.count)
+    return dx
+
+
+@dataclass(frozen=True)
+class AxisWeights:
+    """A sparse (out, size) matrix, as its entries."""
+
+    size: int
+    out: int
+    outputs: np.ndarray
+    inputs: np.ndarray
+    weights: np.ndarray
+
+    def transposed(self) -> "AxisWeights":
+        return AxisWeights(self.out, self.size, self.inputs, self.outputs, self.weights)
+
+    def for_kernel(self, dtype: np.dtype) -> pooling.Mixing:
+        order = np.argsort(self.outputs, kind="stable")
+        starts = np.searchsorted(self.outputs[order], np.arange(self.out + 1))
+        return pooling.Mixing(self.size, self.out, starts, self.inputs[order], self.weights[order].astype(dtype))
+
+
+def resample(plan: Plan, x: Tensor, along_y: AxisWeights, along_x: AxisWeights) -> Tensor:
+    y = plan.tensor((along_y.out, along_x.out, x.channels))
+    block = plan.rows(along_y.out, math.ceil((x.size + y.size) / along_y.out))
+    mixings = along_y.for_kernel(plan.dtype), along_x.for_kernel(plan.dtype)
+    block.call(pooling.resample, x.at(block.sample), y.at(block.sample), *mixings, x.channels, block.first, block.count)
+    return y

@@ -1,0 +1,186 @@
+"""Schedules the matrix products of a layer: A·W with its weights, and Aᵀ·δ for their gradient.
+
+Small weights are packed once and shared, and each part takes its own samples, which lets the product join a loop
+over samples. Large weights are split among the parts instead, so that none is read or summed more than once.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fastbp.kernels import matmul
+from fastbp.kernels.matmul import Finish, Left, Packing, Result, Right, Sizes
+from fastbp.passes.elementwise import Epilogue
+from fastbp.passes.reductions import LINE, Shares, padded
+from fastbp.runtime.plan import Block, Plan
+from fastbp.runtime.symbols import Reference, Tensor, null, reference
+from fastbp.simd.bridge import Index
+from fastbp.simd.cpu import CPU
+from fastbp.simd.values import Shape
+
+DEPTH_BLOCK = 512
+LEAST_ROWS = 64  # that a call should get, to repay reading the weights
+
+
+def steps(count: int, stride: int = 1) -> np.ndarray:
+    return np.arange(count, dtype=np.int64) * stride
+
+
+def grid(*axes: np.ndarray) -> np.ndarray:
+    """Every sum of one offset from each axis, the last varying fastest."""
+    return sum(np.ix_(*axes), np.int64(0)).ravel()
+
+
+@dataclass(frozen=True)
+class View:
+    """A batch as a matrix: element (p, q) of group g lies at rows[p] + taps[q // channels] + q % channels + g·channels
+    in its sample. Depthwise, a column is a tap alone, and holds a vector of all the channels."""
+
+    tensor: Tensor
+    rows: np.ndarray
+    channels: int
+    taps: np.ndarray = field(default_factory=lambda: steps(1))
+    groups: int = 1
+    depthwise: bool = False
+
+    @staticmethod
+    def of(tensor: Tensor) -> "View":
+        return View(tensor, steps(tensor.pixels, tensor.channels), tensor.channels)
+
+    @property
+    def columns(self) -> np.ndarray:
+        return self.taps if self.depthwise else grid(self.taps, steps(self.channels))
+
+    def row_table(self, samples: int) -> Reference:
+        return reference(grid(steps(samples, self.tensor.size), self.rows))
+
+
+@dataclass(frozen=True)
+class Weights:
+    """W[g, (t, k), j] = data[g·step + taps[t] + k·stride + j], or + j·stride + k if transposed."""
+
+    data: Reference
+    taps: np.ndarray
+    depth: int  # of one tap
+    columns: int
+    stride: int
+    transposed: bool = False
+    groups: int = 1
+    step: int = 0
+
+    @property
+    def total_depth(self) -> int:
+        return len(self.taps) * self.depth
+
+    def pack(self, block: Block, panels: Reference, width: int, targets: np.ndarray, spread: int) -> None:
+        """Packs the block's columns. `targets` tells where each tap of each group starts in a panel."""
+        offsets = np.stack([grid(steps(self.groups, self.step), self.taps), targets], axis=1)
+        packing = Packing(len(offsets), offsets, self.depth, block.count, self.stride, width, spread)
+        source = self.data + block.first * (self.stride if self.transposed else 1)
+        moved = 2 * len(offsets) * self.depth * self.columns
+        block.call(matmul.pack_transposed if self.transposed else matmul.pack, source, panels, packing, moved=moved)
+
+    def pack_whole(self, block: Block, panels: Reference, width: int) -> Right:
+        """Packs the block's columns with all taps in each panel."""
+        step = padded(self.columns, width) * self.total_depth
+        targets = grid(steps(self.groups, step), steps(len(self.taps), self.depth * width))
+        self.pack(block, panels, width, targets, self.total_depth)
+        return Right(panels, width, self.total_depth, step)
+
+    def pack_shared(self, plan: Plan, block: Block, width: int) -> Right:
+        """Packs all the columns, each part its own, for every part to read."""
+        panels = plan.buffer(self.groups * padded(self.columns, width) * self.total_depth)
+        return self.pack_whole(block, panels + block.first * self.total_depth, width)._replace(data=panels)
+
+
+def choose_tile(dtype: np.dtype, rows: int, columns: int, depthwise: bool = False) -> Shape:
+    """The tile that wastes least, counting multiply-adds and loads alike."""
+    lanes = CPU.lanes(dtype)
+    if depthwise:
+        return matmul.Depthwise(*CPU.tiles[-1], lanes)
+
+    def cost(tile: Shape) -> float:
+        per_step = tile.rows * tile.vectors + 0.4 * (tile.rows + tile.vectors)
+        preference = 1 if (tile.rows, tile.vectors) == CPU.tiles[0] else 1.08  # fewer variants to compile
+        return math.ceil(rows / tile.rows) * math.ceil(columns / tile.width) * per_step * preference
+
+    return min((Shape(*tile, lanes) for tile in CPU.tiles), key=cost)
+
+
+def blocked(plan: Plan, tile: Shape, groups: int, rows: Index, columns: Index, depth: Index, most_depth: int) -> Sizes:
+    """Sizes whose blocks of B fit the core's cache, for a depth of up to `most_depth`."""
+    depth_block = math.ceil(most_depth / math.ceil(most_depth / DEPTH_BLOCK)) if most_depth else 1
+    panels = max(1, CPU.block_bytes // (depth_block * tile.width * plan.dtype.itemsize))
+    return Sizes(groups, rows, columns, depth, depth_block, panels * tile.width)
+
+
+def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
+    """C = epilogue(A·W)"""
+    rows, depth, columns = plan.batch * len(a.rows), weights.total_depth, weights.columns
+    tile = choose_tile(plan.dtype, rows, columns, a.depthwise)
+    row_flops, step = 2 * weights.groups * depth * columns, columns if weights.groups > 1 else 0
+
+    def multiply(block: Block, b: Right, samples: int, row: Index, column: Index, size: Sizes, flops: int) -> None:
+        left = Left(a.tensor.at(block.sample), a.row_table(samples) + row, a.columns, a.channels)
+        result = Result(c.tensor.at(block.sample) + column, c.row_table(samples) + row, step)
+        finish = epilogue.finish(plan.dtype, block.sample, column)
+        block.call(matmul.multiply, tile, left, b, result, size, finish, flops=flops, fused=epilogue.bodies)
+
+    is_large = depth * columns * plan.dtype.itemsize > CPU.block_bytes
+    if is_large and weights.groups == 1 and not a.depthwise and 4 * depth * columns > plan.batch * a.tensor.size:
+        chunk = blocked(plan, tile, 1, rows, columns, depth, depth).column_block
+        for block, own in plan.split_both(columns, tile.width, chunk, rows):
+            b = weights.pack_whole(block, plan.scratch(block.capacity * depth), tile.width)
+            size = blocked(plan, tile, 1, len(own), block.count, depth, depth)
+            multiply(block, b, plan.batch, own.start, block.first, size, len(own) * row_flops)
+    else:
+        b = weights.pack_shared(plan, plan.before(columns, tile.width), tile.width)
+        block = plan.rows(len(a.rows), math.ceil((a.tensor.size + c.tensor.size) / len(a.rows)), LEAST_ROWS)
+        size = blocked(plan, tile, weights.groups, block.count, columns, depth, depth)
+        multiply(block, b, block.samples, block.first, 0, size, rows * row_flops)
+
+
+def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
+    """out = Aᵀ·δ, group by group, as one (A's columns, δ's channels) matrix."""
+    size = len(a.columns) * delta.channels
+    rows_each = plan.batch * len(a.rows) / plan.parts
+    limit = CPU.block_bytes * (2 if rows_each >= LEAST_ROWS / 2 else 0.1) / plan.dtype.itemsize
+    by_channels = size > limit and a.groups == 1 and not a.depthwise and a.channels >= LINE
+    (_gradient_by_channels if by_channels else _gradient_by_samples)(plan, a, delta, out)
+
+
+def _gradient_by_samples(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
+    rows, filters = len(a.columns), delta.channels
+    columns = filters // a.groups
+    tile = choose_tile(plan.dtype, rows, columns, a.depthwise)
+    block = plan.rows(len(a.rows), math.ceil((a.tensor.size + delta.size) / len(a.rows)), LEAST_ROWS)
+    shares = Shares(plan, rows * filters)
+    left = Left(a.tensor.at(block.sample), a.columns, a.row_table(block.samples) + block.first, a.channels)
+    right = Right(block.of(delta), filters, 1, columns)
+    result = Result(shares.own if plan.parts > 1 else out, steps(rows, filters), columns, block.resumed)
+    size = blocked(plan, tile, a.groups, rows, columns, block.count, 128)
+    flops = 2 * plan.batch * delta.size * rows
+    block.call(matmul.multiply, tile, left, right, result, size, Finish(null(plan.dtype)), flops=flops)
+    if plan.parts > 1:
+        shares.add_up(block.parts, out)
+
+
+def _gradient_by_channels(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
+    depth, filters, pixels = plan.batch * len(a.rows), delta.channels, plan.batch * a.tensor.pixels
+    tile = choose_tile(plan.dtype, a.channels, filters)
+    as_weights = Weights(delta.data, steps(1), depth, filters, filters)
+    right = as_weights.pack_shared(plan, plan.split(filters, tile.width), tile.width)
+
+    # Aᵀ is read down its columns, so each part first packs its channels into panels one cache line wide.
+    block = plan.split(a.channels, LINE, chunk=12 * LINE)
+    strips = plan.scratch(block.capacity * pixels)
+    Weights(a.tensor.data, steps(1), pixels, a.channels, a.tensor.channels).pack_whole(block, strips, LINE)
+    channel_table = grid(steps(block.capacity // LINE, pixels * LINE), steps(LINE))
+    pixel_table = grid(steps(plan.batch, a.tensor.size), a.rows) // a.tensor.channels * LINE
+    size = blocked(plan, tile, 1, block.count, filters, depth, depth)
+    rows, flops = steps(block.capacity, filters), 2 * depth * a.channels * filters
+    for index, tap in enumerate(a.taps.tolist()):
+        left = Left(strips + tap // a.tensor.channels * LINE, channel_table, pixel_table)
+        result = Result(out + (block.first + index * a.channels) * filters, rows)
+        block.call(matmul.multiply, tile, left, right, result, size, Finish(null(plan.dtype)), flops=flops)

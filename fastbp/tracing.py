@@ -1,0 +1,144 @@
+"""Takes a tensor through a model's layers into a plan, fusing each activation into the layers beside it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fastbp.kernels import copying
+from fastbp.kernels.activations import Elementwise
+from fastbp.layers.activations import ElementwiseLayer, ReLU
+from fastbp.layers.base import Backward, Shape
+from fastbp.layers.pooling import MaxPool2d
+from fastbp.model import Model, Node, walk
+from fastbp.passes.elementwise import NOTHING, Epilogue, activate, hadamard
+from fastbp.runtime.plan import Label, Plan
+from fastbp.runtime.symbols import Reference, Tensor, reference
+
+
+class Record(NamedTuple):
+    """What backward must do for one layer: its own calls, or an activation's Hadamard step."""
+
+    node: Node
+    shape: Shape  # of its output
+    undo: Backward | Epilogue
+
+
+class Tracer:
+    def __init__(self, plan: Plan, model: Model, training: bool) -> None:
+        self.plan, self.model, self.training = plan, model, training
+        self.trainable = set(model.trainable) if training else set()
+        self.statistics: list[tuple[str, Reference]] = []
+        self.random_layers = 0
+
+    def _label(self, node: Node, phase: str) -> None:
+        self.plan.label = Label(node.title, phase)
+
+    def chain(self, nodes: Sequence[Node], x: Tensor) -> tuple[Tensor, Backward]:
+        """Adds the forward calls. The function that comes with the output adds the backward ones."""
+        waiting, records, input_shape = _pool_before_relu(nodes), [], x.shape
+        while waiting:
+            node = waiting.pop(0)
+            self._label(node, "forward")
+            if isinstance(node.layer, ElementwiseLayer):
+                f = node.layer.nonlinearity()
+                x, slopes = activate(
+                    self.plan, x, f.value, slope=f.slope if self.training and not f.saves_output else None
+                )
+                records.append(Record(node, x.shape, Epilogue(None, f.saved_slope, x if f.saves_output else slopes)))
+                continue
+            following = waiting[0].layer if waiting and node.layer.applies_activation else None
+            fused = following.nonlinearity() if isinstance(following, ElementwiseLayer) else None
+            fused = fused if fused and (fused.saves_output or not self.training) else None
+            y, backward = node.layer.forward(Site(self, node, fused and fused.value), x)
+            x = y.reshape(node.output_shape)
+            if backward:
+                records.append(Record(node, x.shape, backward))
+            if fused:
+                records.append(Record(waiting.pop(0), x.shape, Epilogue(None, fused.saved_slope, x)))
+        return x, lambda delta, gate: self._backward(records, delta, gate).reshape(input_shape)
+
+    def _learns(self, node: Node) -> bool:
+        return any(f"{inner.name}.{key}" in self.trainable for inner in walk([node]) for key in inner.parameters)
+
+    def _backward(self, records: list[Record], delta: Tensor, last_gate: Epilogue | None) -> Tensor:
+        start = 0 if last_gate else next((i for i, r in enumerate(records) if self._learns(r.node)), len(records))
+        waiting = records[start:]
+        while waiting:
+            node, shape, undo = waiting.pop()
+            self._label(node, "backward")
+            if isinstance(undo, Epilogue):
+                delta = hadamard(self.plan, delta, undo)
+                continue
+            gate = NOTHING if waiting or last_gate else None
+            if node.layer.applies_gate and waiting and isinstance(below := waiting[-1].undo, Epilogue):
+                gate = below
+                waiting.pop()
+            delta = undo(delta.reshape(shape), gate)
+        return hadamard(self.plan, delta, last_gate) if last_gate else delta
+
+    def commit(self) -> None:
+        """Adds the calls that move the running statistics and dropout on. They must follow every check."""
+        self.plan.barrier()
+        for name, values in self.statistics:
+            target = self.model.pointer(self.model.values, name)
+            self.plan.after(1).call(copying.copy, values, target, math.prod(self.model.slots[name].shape))
+        if self.random_layers:
+            self.plan.after(1).call(copying.count_up, reference(self.model.random_state) + 1)
+
+
+def _pool_before_relu(nodes: Sequence[Node]) -> list[Node]:
+    """The two commute, in value and gradient. This way round, backward needs nothing of the unpooled size."""
+    order = list(nodes)
+    for index in range(len(order) - 1):
+        if type(order[index].layer) is ReLU and isinstance(order[index + 1].layer, MaxPool2d):
+            order[index : index + 2] = order[index + 1], order[index]
+    return order
+
+
+@dataclass(frozen=True)
+class Site:
+    """See `layers.base.Site`."""
+
+    tracer: Tracer
+    node: Node
+    activation: Elementwise | None
+
+    @property
+    def plan(self) -> Plan:
+        return self.tracer.plan
+
+    @property
+    def training(self) -> bool:
+        return self.tracer.training
+
+    @property
+    def frozen(self) -> bool:
+        return self.node.name in self.tracer.model.frozen
+
+    def weight(self, name: str) -> Reference:
+        return self.tracer.model.pointer(self.tracer.model.values, f"{self.node.name}.{name}")
+
+    def gradient(self, name: str) -> Reference | None:
+        model, name = self.tracer.model, f"{self.node.name}.{name}"
+        return model.pointer(model.gradients, name) if name in self.tracer.trainable else None
+
+    def update_later(self, name: str, values: Reference) -> None:
+        self.tracer.statistics.append((f"{self.node.name}.{name}", values))
+
+    def random_stream(self) -> tuple[Reference, int]:
+        # A copy, so that backward sees the state that forward saw.
+        self.tracer.random_layers += 1
+        state = self.plan.buffer(2, self.tracer.model.random_state.dtype)
+        self.plan.before(1).call(copying.copy, self.tracer.model.random_state, state, 2)
+        return state, self.tracer.random_layers
+
+    def branch(self, name: str, x: Tensor) -> tuple[Tensor, Backward]:
+        def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
+            dx = inner_backward(delta, gate)
+            self.plan.label = Label(self.node.title, "backward")
+            return dx
+
+        y, inner_backward = self.tracer.chain(self.node.branches[name], x)
+        self.plan.label = Label(self.node.title, "forward")
+        return y, backward

@@ -1,0 +1,63 @@
+"""The figures of a training run, and the rule for stopping it early."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from fastbp.checks import one_of, real_number, whole_number
+from fastbp.extras import import_extra
+
+
+class History(dict[str, list[float]]):
+    """One value an epoch for "loss", each metric, and their "val_" forms."""
+
+    best_epoch: int | None = None  # with early stopping: the index of the epoch whose weights the network now has
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A matplotlib figure with a panel for each measure, also saved to `path` if that is given."""
+        pyplot = import_extra("matplotlib.pyplot", "matplotlib", "History.plot")
+        measures = [name for name in self if not name.startswith("val_")]
+        figure, panels = pyplot.subplots(
+            1, len(measures), figsize=(4.5 * len(measures), 3.5), squeeze=False, layout="tight"
+        )
+        for panel, measure in zip(panels[0], measures, strict=True):
+            for key, label in ((measure, "training"), (f"val_{measure}", "validation")):
+                if key in self:
+                    panel.plot(range(1, len(self[key]) + 1), self[key], marker=".", label=label)
+            panel.set_xlabel("epoch")
+            panel.set_ylabel(measure, parse_math=False)
+            panel.xaxis.get_major_locator().set_params(integer=True)
+            panel.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+
+@dataclass(frozen=True)
+class EarlyStopping:
+    """Stops after `patience` epochs in a row that fail to improve `monitor` by over `min_delta`.
+
+    `mode` is "min" or "max"; by default, losses should fall and accuracies rise.
+    """
+
+    patience: int = 5
+    monitor: str = "val_loss"
+    min_delta: float = 0.0
+    mode: str | None = None
+
+    def __post_init__(self) -> None:
+        whole_number(self.patience, "patience")
+        real_number(self.min_delta, "min_delta", 0)
+        usual = {"loss": "min", "accuracy": "max"}.get(str(self.monitor).removeprefix("val_"))
+        vars(self)["mode"] = one_of(self.mode or usual, f"mode, for {self.monitor},", ("min", "max"))
+
+    def progress(self, history: History) -> tuple[int, bool]:
+        """The index of the best epoch, and whether to stop."""
+        values = [value if self.mode == "min" else -value for value in history[self.monitor]]
+        values = [math.inf if math.isnan(value) else value for value in values]
+        improved = 0
+        for epoch, value in enumerate(values):
+            if value < values[improved] - self.min_delta:
+                improved = epoch
+        return values.index(min(values)), len(values) - 1 - improved >= self.patience

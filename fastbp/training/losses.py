@@ -1,0 +1,265 @@
+"""Losses. Each is a weighted mean over the batch, and any function `(output, y) -> (value, gradient)` is one too."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fastbp.checks import per_channel, real_number, real_numbers
+from fastbp.data import Rows, Stretch, read_batch, write_batch
+from fastbp.engine import parts_for
+from fastbp.kernels import losses
+from fastbp.layers.base import Shape
+from fastbp.parts import Part
+from fastbp.passes.reductions import Shares
+from fastbp.runtime.plan import STEP, Block, Label, Plan
+from fastbp.runtime.program import Program, Stopped, thread_workspace
+from fastbp.runtime.symbols import Reference, Tensor, null, reference
+
+BAD_LOSS = "the loss is not finite"
+INT64 = np.dtype(np.int64).str
+
+
+class Layout(NamedTuple):
+    """What a plan must know of the targets. Weights have one entry a sample, one a pixel, or are absent."""
+
+    target_shape: Shape
+    target_type: str | None
+    weight_count: int
+    weight_type: str | None
+
+
+class Targets(NamedTuple):
+    y: Rows
+    weights: Rows | None
+    layout: Layout
+
+    def supply(self, inputs: dict[str, int], stretch: Stretch, dtype: np.dtype) -> tuple[Any, Any]:
+        weights = self.weights is not None and stretch.supply(inputs, "weights", self.weights, dtype)
+        return stretch.supply(inputs, "y", self.y, dtype), weights
+
+
+class Loss(Part):
+    takes_logits: ClassVar[bool] = False
+
+    def __call__(
+        self, output: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> tuple[float, np.ndarray]:
+        """The mean loss, and its gradient with respect to the output."""
+        rows = Rows(output, "output")
+        if not math.prod(rows.shape):
+            raise ValueError(f"output has no entries: its shape is {rows.shape}")
+        shape, dtype = rows.shape[1:] or (1,), np.dtype(np.float32 if getattr(output, "dtype", None) == "f4" else float)
+        targets, parts = self.targets(y, sample_weight, len(rows), shape), parts_for(16 * math.prod(rows.shape))
+        program = _program(self, len(rows), shape, dtype, rows.in_place_type, targets.layout, parts)
+        result, gradient, stretch = np.empty(2), np.empty(rows.shape, dtype), Stretch(0, len(rows))
+        inputs = {"losses": result.ctypes.data, "gradient": gradient.ctypes.data}
+        _alive = stretch.supply(inputs, "z", rows, dtype), targets.supply(inputs, stretch, dtype)
+        try:
+            program.run(thread_workspace(), inputs)
+        except Stopped as stop:
+            raise FloatingPointError(str(stop)) from None
+        return float(result[0]), gradient
+
+    def targets(self, y: ArrayLike, sample_weight: ArrayLike | None, count: int, shape: Shape) -> Targets:
+        """Checks the targets of `count` outputs of this shape."""
+        rows, weights = Rows(y, "y"), None if sample_weight is None else Rows(sample_weight, "sample_weight")
+        for given in (rows, weights):
+            if given is not None and len(given) != count:
+                raise ValueError(f"expected {given.name} to have {count} rows, one for each sample, got {len(given)}")
+        target_shape = self._check_targets(rows, shape)
+        if weights is None:
+            return Targets(rows, None, Layout(target_shape, rows.in_place_type, 0, None))
+        weights.expect_samples_of(() if weights.has_samples_of(()) else shape[:-1] or (1,))
+        weights.expect(lambda w: (w >= 0) & (w < np.inf), "a finite weight of at least 0")
+        layout = Layout(target_shape, rows.in_place_type, math.prod(weights.shape[1:]), weights.in_place_type)
+        return Targets(rows, weights, layout)
+
+    def _check_targets(self, y: Rows, shape: Shape) -> Shape:
+        """Returns the shape of one sample's targets."""
+        y.expect_samples_of(shape)
+        return shape
+
+    def hits(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """For accuracy: which predictions are right."""
+        predicted = output.argmax(axis=-1)
+        return predicted == (y.reshape(predicted.shape) if y.size == predicted.size else y.argmax(axis=-1))
+
+    def trace(self, plan: Plan, z: Tensor, layout: Layout) -> Tensor:
+        """Adds the calls that write (loss, total weight) of each step to the input "losses". Returns the gradient."""
+        plan.label = Label("loss", "forward")
+        y = read_batch(plan, "y", layout.target_shape, layout.target_type)
+        weights = (
+            read_batch(plan, "weights", (layout.weight_count,), layout.weight_type) if layout.weight_count else None
+        )
+        gradient, totals = plan.tensor(z.shape), Shares(plan, 1, np.float64)
+        block, weighting = self._trace(plan, _Site(z, y, weights, gradient, totals.own))
+        result, fault = plan.external("losses", np.float64) + STEP * 2, plan.fault(BAD_LOSS)
+        plan.after(1).call(losses.settle_loss, totals.data, totals.stride, block.parts, weighting.total, result, fault)
+        return gradient
+
+    def _trace(self, plan: Plan, site: "_Site") -> tuple[Block, losses.Weighting]:
+        raise NotImplementedError
+
+
+class _Site(NamedTuple):
+    z: Tensor
+    y: Tensor
+    weights: Tensor | None
+    gradient: Tensor
+    total: Reference
+
+    def rows(
+        self, plan: Plan, size: int, terms: int, column_weights: np.ndarray, by_label: bool = False
+    ) -> tuple[Block, losses.Rows, losses.Weighting]:
+        """A loop over rows of `size` outputs, each of which counts as `terms` in the mean."""
+        per_sample, dtype = self.z.size // size, plan.dtype
+        count, repeat = plan.batch * per_sample, per_sample // (self.weights.size if self.weights else 1)
+        row_weights, total = (
+            self.weights.data if self.weights else null(dtype),
+            reference(np.array([float(count * terms)])),
+        )
+        weighting = losses.Weighting(row_weights, 0, repeat, column_weights.astype(dtype), total)
+        if self.weights or by_label:
+            weighting, labels = (
+                weighting._replace(total=plan.buffer(1, np.float64)),
+                self.y.data if by_label else null(dtype),
+            )
+            plan.split(1).call(losses.total_weight, weighting, labels, size, count, terms)
+        block = plan.rows(per_sample, size)
+        rows = losses.Rows(block.of(self.z), block.of(self.gradient), block.count, size, self.total, block.resumed)
+        return block, rows, weighting._replace(first=block.sample * per_sample + block.first)
+
+
+@lru_cache(maxsize=32)
+def _program(
+    loss: Loss, batch: int, shape: Shape, dtype: np.dtype, source: str | None, layout: Layout, parts: int
+) -> Program:
+    plan = Plan(batch, dtype, parts)
+    write_batch(plan, "gradient", loss.trace(plan, read_batch(plan, "z", shape, source), layout))
+    return Program(plan)
+
+
+def _is_probability(y: np.ndarray) -> np.ndarray:
+    return (y >= 0) & (y <= 1)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Loss):
+    """−log softmax(z)[label], on logits with the classes last. Targets are integer labels or probabilities."""
+
+    weight: Sequence[float] | float | None = None  # of each class
+    label_smoothing: float = 0.0
+
+    takes_logits = True
+
+    def __post_init__(self) -> None:
+        self._settle(weight=None if self.weight is None else real_numbers(self.weight, "weight", least=0))
+        self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
+
+    def _check_targets(self, y: Rows, shape: Shape) -> Shape:
+        classes = shape[-1]
+        if classes == 1:
+            raise ValueError(
+                "CrossEntropy needs an output for each class, got 1: for yes or no, use BinaryCrossEntropy"
+            )
+        if y.shape[1:] == shape:
+            y.expect(_is_probability, "probabilities from 0 to 1")
+            return shape
+        if not y.has_samples_of(shape[:-1]):
+            count = len(y)
+            raise ValueError(
+                f"expected y to be labels {count, *shape[:-1]} or probabilities {count, *shape}, got {y.shape}"
+            )
+        # As unsigned numbers, negative labels are huge, so the usual case takes one pass.
+        if y.in_place_type != INT64 or y.values.view(np.uint64).max() >= classes:
+            y.expect(lambda v: (v >= 0) & (v < classes) & (v == np.floor(v)), f"a whole label from 0 to {classes - 1}")
+        return *shape[:-1], 1
+
+    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+        classes, is_label = site.z.channels, site.y.channels == 1
+        weights = per_channel(1 if self.weight is None else self.weight, "weight", classes)
+        block, rows, weighting = site.rows(plan, classes, 1, weights, by_label=is_label and self.weight is not None)
+        block.call(losses.cross_entropy, rows, block.of(site.y), is_label, self.label_smoothing, weighting)
+        return block, weighting
+
+
+class _ElementwiseLoss(Loss):
+    def _trace_criterion(
+        self,
+        plan: Plan,
+        site: _Site,
+        criterion: losses.Criterion,
+        setting: Any = 0,
+        weight: Any = 1,
+        smoothing: float = 0.0,
+    ) -> tuple[Block, losses.Weighting]:
+        size = site.z.size // (site.weights.size if site.weights else 1)  # as long as the row's weight stays the same
+        settings, weights = (
+            np.resize(per_channel(value, name, site.z.channels), size).astype(plan.dtype)
+            for name, value in (("pos_weight", setting), ("weight", weight))
+        )
+        block, rows, weighting = site.rows(plan, size, size, weights)
+        block.call(losses.elementwise_loss, rows, block.of(site.y), criterion, settings, smoothing, weighting)
+        return block, weighting
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropy(_ElementwiseLoss):
+    """−pos_weight·y·log σ(z) − (1 − y)·log(1 − σ(z)), on logits. The weights are one number, or one an output."""
+
+    weight: Sequence[float] | float = 1.0
+    pos_weight: Sequence[float] | float = 1.0
+    label_smoothing: float = 0.0
+
+    takes_logits = True
+
+    def __post_init__(self) -> None:
+        for name in ("weight", "pos_weight"):
+            self._settle(
+                **{name: 1.0 if getattr(self, name) is None else real_numbers(getattr(self, name), name, least=0)}
+            )
+        self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
+
+    def _check_targets(self, y: Rows, shape: Shape) -> Shape:
+        y.expect_samples_of(shape).expect(_is_probability, "a target from 0 to 1")
+        return shape
+
+    def hits(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return (output > 0) == (y.reshape(output.shape) > 0.5)
+
+    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+        return self._trace_criterion(plan, site, losses.LOGISTIC, self.pos_weight, self.weight, self.label_smoothing)
+
+
+@dataclass(frozen=True)
+class MSE(_ElementwiseLoss):
+    """(z − y)²"""
+
+    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+        return self._trace_criterion(plan, site, losses.SQUARED)
+
+
+@dataclass(frozen=True)
+class MAE(_ElementwiseLoss):
+    """|z − y|"""
+
+    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+        return self._trace_criterion(plan, site, losses.ABSOLUTE)
+
+
+@dataclass(frozen=True)
+class Huber(_ElementwiseLoss):
+    """(z − y)² / 2 within `delta` of the target, and linear beyond."""
+
+    delta: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._settle(delta=real_number(self.delta, "delta", 0, strict="least"))
+
+    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+        return self._trace_criterion(plan, site, losses.HUBER, self.delta)

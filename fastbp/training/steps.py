@@ -1,0 +1,111 @@
+"""A whole step as one program: reading the batch, forward, the loss and, in training, backward and the update."""
+
+import array
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from fastbp.data import Stretch, read_batch, write_batch
+from fastbp.engine import Pace
+from fastbp.gradient_guard import explain
+from fastbp.network import Network
+from fastbp.runtime.plan import Label
+from fastbp.runtime.program import Program, Recent, Segment, Stopped
+from fastbp.runtime.symbols import reference
+from fastbp.tracing import Tracer
+from fastbp.training.datasets import Dataset, Examples
+from fastbp.training.losses import Loss
+from fastbp.training.metrics import Tally
+from fastbp.training.optimizers import Optimizer
+from fastbp.training.python_loss import PythonLoss, RunContext
+
+NO_UPDATE = None, array.array("d")
+
+
+class Steps:
+    """Steps of one network under one loss. Without an optimizer they only evaluate."""
+
+    def __init__(self, net: Network, loss: Loss, optimizer: Optimizer | None) -> None:
+        self.net, self.loss, self.optimizer = net, loss, optimizer
+        self._programs, self._pace = Recent(16), Pace()
+
+    def _build(self, examples: Examples, batch: int, keeps_outputs: bool) -> Program:
+        model, plan = self.net.engine.model, self.net.engine.plan(batch)
+        tracer, plan.label = Tracer(plan, model, training=self.optimizer is not None), Label("input", "forward")
+        output, backward = tracer.chain(model.nodes, read_batch(plan, "x", model.input_shape, examples.x.in_place_type))
+        if keeps_outputs:
+            write_batch(plan, "outputs", output)
+        delta = self.loss.trace(plan, output, examples.targets.layout)
+        if self.optimizer:
+            backward(delta, None)
+            self.optimizer.trace(
+                plan, model, self.optimizer.state(self.net), model.trainable, reference(model.gradients)
+            )
+            tracer.commit()
+        return Program(plan)
+
+    def program(
+        self, examples: Examples, batch: int, steps: int = 1, keeps_outputs: bool = False
+    ) -> tuple[Program, array.array]:
+        """The program for these examples, and the learning rates of its next steps."""
+        engine = self.net.engine
+        update, rates = self.optimizer.prepare(self.net, engine.model.trainable, steps) if self.optimizer else NO_UPDATE
+        data = examples.x.in_place_type, examples.targets.layout
+        key = batch, engine.parts(batch), data, keeps_outputs, engine.model.frozen, update
+        return self._programs.get(key, lambda: self._build(examples, batch, keeps_outputs)), rates
+
+    def run(
+        self,
+        examples: Examples,
+        start: int,
+        batch: int,
+        steps: int,
+        outputs: np.ndarray | None = None,
+        ticks: Mapping[Segment, np.ndarray] | None = None,
+    ) -> array.array:
+        """Takes `steps` steps from row `start` on. Returns the mean loss and the total weight of each, in turn."""
+        engine, dtype = self.net.engine, self.net.engine.model.dtype
+        stretch, losses = Stretch(start, batch * steps, examples.order), array.array("d", (0, 0)) * steps
+        inputs = {"losses": losses.buffer_info()[0], "outputs": 0 if outputs is None else outputs.ctypes.data}
+        _alive = stretch.supply(inputs, "x", examples.x, dtype), examples.targets.supply(inputs, stretch, dtype)
+        context = isinstance(self.loss, PythonLoss) and RunContext(examples.targets.y.take(stretch.rows), losses)
+        with engine.lock:
+            program, rates = self.program(examples, batch, steps, outputs is not None)
+            inputs["rates"] = rates.buffer_info()[0]
+            if self.optimizer:
+                engine.revision, engine.with_gradients = engine.revision + 1, engine.model.trainable
+            try:
+                program.run(engine.workspace, inputs, "main", steps, context, ticks)
+            except Stopped as stop:
+                engine.with_gradients = None if self.optimizer else engine.with_gradients
+                failed = Stretch(start + stop.step * batch, batch, examples.order)
+                raise FloatingPointError(self._diagnosis(stop, examples, failed)) from None
+        return losses
+
+    def _diagnosis(self, stop: Stopped, examples: Examples, batch: Stretch) -> str:
+        model = self.net.engine.model
+        message = explain(stop, model, model.gradients)
+        if self.optimizer:
+            message += f" at step {self.optimizer.state(self.net).steps[0] + 1}, which was not taken"
+        for source in (examples.x, examples.targets.y):
+            if len(bad := np.nonzero(~np.isfinite(source.take(batch.rows)))[0]):
+                row = batch.start + bad[0] if batch.order is None else batch.order[batch.start + bad[0]]
+                return f"{message}: row {row} of {source.name} holds NaN or infinity"
+        return f"{message}: the data is finite, so check its scale, or lower the learning rate"
+
+    def sweep(self, data: Dataset, batch_size: int, tally: Tally, advance: Callable[[int], object]) -> None:
+        """One pass. Arrays are cut into batches, and an iterable's batches are trained on as they come."""
+        net = self.net
+        for examples in [data] if isinstance(data, Examples) else data:
+            batch = batch_size if examples is data or not self.optimizer else examples.size
+            copied = [rows for rows in (examples.x, examples.targets.y) if rows.in_place_type is None]
+            held = sum(math.prod(rows.shape[1:]) for rows in copied) + math.prod(net.output_shape)
+            for start, size, steps in self._pace.runs(examples.size, batch, held):
+                outputs = np.empty((size * steps, *net.output_shape), net.dtype) if tally.metrics else None
+                tally.add_losses(self.run(examples, start, size, steps, outputs))
+                if outputs is not None:
+                    tally.add_outputs(
+                        outputs, examples.targets.y.take(Stretch(start, len(outputs), examples.order).rows)
+                    )
+                advance(steps)

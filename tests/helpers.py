@@ -1,0 +1,79 @@
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+import fastbp as fb
+from fastbp.training.datasets import Examples
+
+ROOT = Path(__file__).parent.parent
+TOLERANCE = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-10}
+
+
+def assert_close(actual, truth, tolerance=None, floor=0.0):
+    """Norm of the difference over norm of the truth. `floor` stands in for a truth that is 0 in exact arithmetic."""
+    actual, truth = np.asarray(actual), np.asarray(truth, np.float64)
+    assert actual.shape == truth.shape
+    error = np.linalg.norm((actual - truth).ravel())
+    assert error <= (tolerance or TOLERANCE[actual.dtype]) * max(np.linalg.norm(truth.ravel()), floor)
+
+
+def assert_same_state(first, second):
+    assert list(first) == list(second)
+    for name in first:
+        np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+
+
+@contextmanager
+def guarded(shape, dtype):
+    """An output full of NaN between two zones that must not be written."""
+    memory = np.full(int(np.prod(shape)) + 256, 12345, dtype)
+    out = memory[128:-128].reshape(shape)
+    out[...] = np.nan
+    yield out
+    assert (memory[:128] == 12345).all()
+    assert (memory[-128:] == 12345).all()
+
+
+def at_page_end(array):
+    """A copy that ends where unreadable memory begins, so that reading past it crashes."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def kernels_of(layers, input_shape, batch=6):
+    """The (layer, pass, algorithm, kernel body) of everything in a training step's plan."""
+    net = fb.Network(layers, input_shape)
+    trainer = fb.Trainer(net, fb.MSE(), fb.SGD())
+    return planned(trainer, np.zeros((batch, *net.input_shape)), np.zeros((batch, *net.output_shape)))
+
+
+def planned(trainer, x, y):
+
+    steps = trainer.training_steps
+    program, _ = steps.program(Examples.checked(trainer.net, steps.loss, x, y), len(x))
+    return {(*call.label, body) for _, call in program.calls() for body in call.bodies}
+
+
+def run_python(code, timeout=300, **environment):
+    """Runs a script in a new process, and returns what it printed."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=ROOT,
+        env={**os.environ, **environment},
+    )
+    assert result.returncode == 0, result.stderr
+    return result

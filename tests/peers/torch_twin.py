@@ -1,0 +1,96 @@
+"""Runs a fastbp network's layers with PyTorch's functions, on channels-last tensors."""
+
+import math
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+import fastbp as fb
+
+ACTIVATIONS = {
+    fb.ReLU: F.relu,
+    fb.LeakyReLU: F.leaky_relu,
+    fb.Sigmoid: torch.sigmoid,
+    fb.Tanh: torch.tanh,
+    fb.GELU: F.gelu,
+    fb.SiLU: F.silu,
+    fb.ELU: F.elu,
+    fb.Softplus: F.softplus,
+}
+
+
+def explicit_padding(layer, x):
+    """F.pad's argument for "same" or (before, after) pairs."""
+    pairs, axes = [], x.ndim - 2
+    kernel, stride, dilation = (np.broadcast_to(v, axes) for v in (layer.kernel_size, layer.stride, layer.dilation))
+    for axis, size in enumerate(x.shape[2:]):
+        total = max(
+            0, (math.ceil(size / stride[axis]) - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1 - size
+        )
+        pairs.append((total // 2, total - total // 2) if layer.padding == "same" else layer.padding[axis])
+    return [int(amount) for pair in reversed(pairs) for amount in pair]
+
+
+class TorchTwin:
+    def __init__(self, net):
+        self.layers = net.layers
+        self.arrays = {
+            name: torch.tensor(a, requires_grad="running" not in name) for name, a in net.state_dict().items()
+        }
+
+    def __call__(self, x, training):
+        self.training = training
+        return self.chain(self.layers, x, "")
+
+    def chain(self, layers, x, prefix):
+        for index, layer in enumerate(layers):
+            x = self.apply(layer, x, f"{prefix}{index}.")
+        return x
+
+    def apply(self, layer, x, prefix):
+        w, b = self.arrays.get(prefix + "weight"), self.arrays.get(prefix + "bias")
+        match layer:
+            case _ if type(layer) in ACTIVATIONS:
+                return ACTIVATIONS[type(layer)](x, **layer.settings())
+            case fb.Dense():
+                return F.linear(x, w.T, b)
+            case fb.Softmax():
+                return x.softmax(-1)
+            case fb.LayerNorm():
+                return F.layer_norm(x, x.shape[-1:], w, b, layer.eps)
+            case fb.Rescale():
+                return x * torch.tensor(layer.scale, dtype=x.dtype) + torch.tensor(layer.offset, dtype=x.dtype)
+            case fb.Reshape():
+                return x.reshape(len(x), *layer.shape)
+            case fb.Flatten():
+                return x.flatten(1)
+            case fb.GlobalAvgPool():
+                return x.flatten(1, -2).mean(1)
+            case fb.Residual():
+                return self.chain(layer.body, x, prefix + "body.") + self.chain(layer.shortcut, x, prefix + "shortcut.")
+            case fb.Concat():
+                return torch.cat(
+                    [self.chain(layers, x, f"{prefix}{key}.") for key, layers in layer.branches().items()], -1
+                )
+        return self.channels_first(layer, x.movedim(-1, 1).contiguous(), w, b, prefix).movedim(1, -1)
+
+    def channels_first(self, layer, x, w, b, prefix):
+        axes, options = x.ndim - 2, layer.settings()
+        match layer:
+            case fb.BatchNorm():
+                statistics = self.arrays[prefix + "running_mean"], self.arrays[prefix + "running_var"]
+                return F.batch_norm(x, *statistics, w, b, self.training, layer.momentum, layer.eps)
+            case fb.Upsample():
+                return F.interpolate(x, **options)
+            case fb.MaxPool2d():
+                return getattr(F, f"max_pool{axes}d")(x, **options)
+            case fb.AvgPool2d():
+                return getattr(F, f"avg_pool{axes}d")(x, **options)
+        options = {key: value for key, value in options.items() if key not in ("filters", "kernel_size", "bias")}
+        w = w.permute(axes + 1, axes, *range(axes)).contiguous()
+        if isinstance(layer, fb.ConvTranspose2d):
+            return F.conv_transpose2d(x, w, b, **options)
+        if layer.padding == "same" or np.ndim(layer.padding) == 2:
+            x, options["padding"] = F.pad(x, explicit_padding(layer, x)), 0
+        return getattr(F, f"conv{axes}d")(x, w, b, **options)
