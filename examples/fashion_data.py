@@ -1,4 +1,4 @@
-"""Reads Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) from Debian's dataset-fashion-mnist, or any folder with its files."""
+"""Reads Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) from Debian's dataset-fashion-mnist, or another folder."""
 
 import gzip
 import os

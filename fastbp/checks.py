@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def whole_number(value: Any, name: str, least: int = 1, most: float = MAX_SIZE) 
 
 def real_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf, strict: str = "") -> float:
     """`strict` names a bound that is itself excluded: "least" or "most"."""
-    number = float(value) if isinstance(value, numbers.Real) and abs(value) < 1e308 else math.nan
+    number = float(value) if isinstance(value, numbers.Real) and abs(cast(float, value)) < 1e308 else math.nan
     if not least <= number <= most or number == {"least": least, "most": most}.get(strict):
         opening, closing = "(" if strict == "least" else "[", ")" if strict == "most" else "]"
         raise ValueError(f"{name} must be a finite number in {opening}{least}, {most}{closing}, got {value!r}")

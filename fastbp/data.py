@@ -37,7 +37,8 @@ class Rows:
     def __init__(self, value: Any, name: str) -> None:
         # A DataFrame of several types has no array behind it, so it stays a frame until rows are taken.
         self._is_frame = hasattr(value, "columns") and hasattr(value, "iloc") and _is_numeric(value)
-        self.name, self.values = name, value if self._is_frame else as_numbers(value, name)
+        self.name = name
+        self.values: Any = value if self._is_frame else as_numbers(value, name)
         self.shape: tuple[int, ...] = self.values.shape
         if not self.shape:
             raise ValueError(f"{name} must have one row for each sample, got the single number {value}")
@@ -82,15 +83,15 @@ def _is_numeric(frame: Any) -> bool:
 
 
 class Stretch(NamedTuple):
-    """The rows for one run of a program: `count` of them from `start`, in `order` if there is one."""
+    """The rows for one run of a program: `size` of them from `start`, in `order` if there is one."""
 
     start: int
-    count: int
+    size: int
     order: np.ndarray | None = None
 
     @property
     def rows(self) -> slice | np.ndarray:
-        span = slice(self.start, self.start + self.count)
+        span = slice(self.start, self.start + self.size)
         return span if self.order is None else self.order[span]
 
     def supply(self, inputs: dict[str, int], name: str, source: Rows, dtype: np.dtype) -> np.ndarray:

@@ -21,7 +21,7 @@ class Finding(NamedTuple):
     """The entry of one gradient that is furthest from its finite difference."""
 
     where: str
-    index: tuple[int, ...]
+    entry: tuple[int, ...]
     backward: float
     finite_difference: float
     error: float  # relative to the largest entry that was tried
@@ -43,7 +43,7 @@ class GradientReport:
 
     def __repr__(self) -> str:
         lines = [
-            f"{f.where} is wrong: at {list(f.index)}, backward gives {f.backward:.6g} and finite differences "
+            f"{f.where} is wrong: at {list(f.entry)}, backward gives {f.backward:.6g} and finite differences "
             f"{f.finite_difference:.6g}"
             for f in self.failures
         ]
@@ -62,7 +62,7 @@ def _compare(where: str, claimed: np.ndarray, values: np.ndarray, objective: Cal
         values[index] = original
         measured.append(np.sum(sides[0] - sides[1]) / (2 * STEP))
     given = np.array([claimed[index] for index in tried])
-    errors = np.maximum(abs(given - measured) - 100 * rounding, 0) / max(np.abs([given, measured]).max(), 1e-300)
+    errors = np.maximum(abs(given - measured) - 100 * rounding, 0) / max(abs(np.append(given, measured)).max(), 1e-300)
     worst = errors.argmax()
     return Finding(
         where, tuple(map(int, tried[worst])), float(given[worst]), float(measured[worst]), float(errors[worst])

@@ -12,11 +12,11 @@ from fastbp import files, parts
 from fastbp.checks import float_type, sample_shape, whole_number
 from fastbp.data import Rows, Stretch, read_batch, write_batch
 from fastbp.engine import Engine, Pace
+from fastbp.gradient_guard import explain, guard_gradients
 from fastbp.layers.base import Layer, Shape
 from fastbp.layers.structure import layer_list
 from fastbp.model import Model, bind, checked_arrays, named_parameters, walk
 from fastbp.passes.elementwise import NOTHING
-from fastbp.gradient_guard import explain, guard_gradients
 from fastbp.runtime.program import Program, Stopped, Workspace
 from fastbp.runtime.symbols import reference
 from fastbp.runtime.threads import MAX_THREADS

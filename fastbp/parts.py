@@ -1,7 +1,6 @@
 """Layers, losses, optimizers and schedules as plain data, which is how files hold them."""
 
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -21,6 +20,10 @@ class Part:
 
     def settings(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> "Part":
+        return cls(**settings)
 
     def _settle(self, **settings: Any) -> None:
         """Replaces settings with their checked forms, even in a frozen dataclass."""
@@ -54,12 +57,11 @@ def rebuild(description: Any, custom: Mapping[str, Any]) -> Any:
                 raise ValueError(f"it holds a part of your own, {name!r}: pass custom={{{name!r}: ...}}")
             return custom[name]
         case {"type": str(name), "settings": dict(settings)} if name in Part.built_in:
-            kind = Part.built_in[name]
+            values = {key: rebuild(value, custom) for key, value in settings.items()}
             try:
-                inspect.signature(kind).bind(**settings)
+                return Part.built_in[name].from_settings(values)
             except TypeError as error:
                 raise ValueError(f"the settings of {name} are wrong: {error}") from None
-            return kind(**{key: rebuild(value, custom) for key, value in settings.items()})
         case dict():
             raise ValueError(f"it holds a part that this version does not know: {str(description)[:80]}")
     return description

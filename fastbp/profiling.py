@@ -109,7 +109,7 @@ def profile(trainer: Trainer, x: ArrayLike, y: ArrayLike, seconds: float = 0.5) 
     steps.run(examples, 0, examples.size, 1)
     program, plan = (built := steps.program(examples, examples.size)[0]), built.plan
     segments = [segment for segment in program.segments() if isinstance(segment, Segment)]
-    samples, walls, first_tick, start = [], [], limits.read_clock(), time.perf_counter()
+    samples, walls, first_tick, start = [], list[float](), limits.read_clock(), time.perf_counter()
     while len(walls) < 3 or time.perf_counter() - start < seconds:
         ticks = {segment: np.zeros((plan.parts, len(segment.calls)), np.int64) for segment in segments}
         before = time.perf_counter()

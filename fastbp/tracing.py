@@ -50,7 +50,7 @@ class Tracer:
             following = waiting[0].layer if waiting and node.layer.applies_activation else None
             fused = following.nonlinearity() if isinstance(following, ElementwiseLayer) else None
             fused = fused if fused and (fused.saves_output or not self.training) else None
-            y, backward = node.layer.forward(Site(self, node, fused and fused.value), x)
+            y, backward = node.layer.forward(Site(self, node, fused.value if fused else None), x)
             x = y.reshape(node.output_shape)
             if backward:
                 records.append(Record(node, x.shape, backward))

@@ -6,8 +6,6 @@ Each pass gathers sums part by part, in float64, joins them in one small kernel,
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from fastbp.kernels.activations import Elementwise, apply
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.runner import Fault, report_fault
@@ -79,7 +77,7 @@ def settle(
     `running` gets the next running means and variances. With no parts, the present ones are used instead.
     """
     for c in range(norm.channels):
-        mean, variance = np.float64(norm.running_mean[c]), np.float64(norm.running_variance[c])
+        mean, variance = norm.running_mean[c] + 0.0, norm.running_variance[c] + 0.0  # as float64
         if sums.parts:
             rows = batch_mean = spread = 0.0
             for part in range(sums.parts):

@@ -76,8 +76,8 @@ class BatchNorm(Layer):
                 plan.split(1).call(batch_norm.settle_gradients, sums, rescale, per_row, pull, *gradients, channels)
             if gate:
                 block = plan.pixels(x)
-                pointers = block.of(delta), block.of(x), affine.scale, pull
-                block.call(batch_norm.input_gradient, *pointers, block.of(dx), block.count, channels)
+                inputs = block.of(delta), block.of(x), affine.scale, pull
+                block.call(batch_norm.input_gradient, *inputs, block.of(dx), block.count, channels)
             return dx
 
         return Traced(scale_and_shift(plan, x, affine, site.activation), backward)

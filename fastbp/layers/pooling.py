@@ -134,7 +134,7 @@ class Upsample(_Resampling):
 
     def __post_init__(self) -> None:
         one_of(self.mode, "mode", ("nearest", "linear", "bilinear"))
-        if isinstance(self.scale_factor, float) and self.scale_factor.is_integer():
+        if isinstance(self.scale_factor, float) and self.scale_factor % 1 == 0:
             self._settle(scale_factor=int(self.scale_factor))
         per_axis(self.scale_factor, "scale_factor", len(np.atleast_1d(self.scale_factor)))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fastbp.checks import whole_number
 from fastbp.kernels import copying
@@ -93,10 +94,14 @@ class Concat(Layer):
 
     applies_gate = True
 
-    def __init__(self, *branches: Sequence[Layer], lists: Sequence[Sequence[Layer]] = ()) -> None:
-        self._settle(lists=tuple(layer_list(layers, f"branch {i}") for i, layers in enumerate((*branches, *lists))))
+    def __init__(self, *branches: Sequence[Layer]) -> None:
+        self._settle(lists=tuple(layer_list(layers, f"branch {i}") for i, layers in enumerate(branches)))
         if not self.lists:
             raise ValueError("Concat needs at least one list of layers")
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> "Concat":
+        return cls(*settings.get("lists", ()))
 
     def branches(self) -> dict[str, Sequence[Layer]]:
         return {f"branches.{index}": layers for index, layers in enumerate(self.lists)}

@@ -46,8 +46,9 @@ def backward(
     if tiling := winograd.choose(plan, conv):
         _name_pass(plan, plan.label.phase, "winograd")
         flipped = direct.filters(conv, w, steps(conv.taps)[::-1], transposed=True)
-        jobs = gate and winograd.Convolve(flipped, dx, gate), dw and winograd.Correlate(x, dw)
-        winograd.Passes(plan, tiling.flipped(), delta.channels, x.channels).run(delta, *jobs)
+        convolve = winograd.Convolve(flipped, dx, gate) if gate else None
+        correlate = winograd.Correlate(x, dw) if dw else None
+        winograd.Passes(plan, tiling.flipped(), delta.channels, x.channels).run(delta, convolve, correlate)
         return dx
     phase = plan.label.phase
     if dw:

@@ -8,7 +8,12 @@ import numpy as np
 from fastbp.kernels.winograd import Transform
 
 # By tile size; ∞ is the last point of each. 5/8 and 3/2 round about half as badly as the customary 1 and 2.
-POINTS = {1: [], 4: [0, 1, -1], 6: [0, 0.625, -0.625, 1.5, -1.5], 8: [0, 1, -1, 0.5, -0.5, 2, -2]}
+POINTS: dict[int, list[float]] = {
+    1: [],
+    4: [0, 1, -1],
+    6: [0, 0.625, -0.625, 1.5, -1.5],
+    8: [0, 1, -1, 0.5, -0.5, 2, -2],
+}
 
 
 class Matrices(NamedTuple):

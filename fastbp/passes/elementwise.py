@@ -33,7 +33,7 @@ NOTHING = Epilogue()
 
 
 def _optional(block: Block, tensor: Tensor | None) -> Reference | None:
-    return tensor and block.of(tensor)
+    return block.of(tensor) if tensor else None
 
 
 def copy(plan: Plan, source: Tensor, target: Tensor) -> Tensor:

@@ -109,7 +109,8 @@ class Program:
             phases: list[Any] = [phase for phase in self.plan.sections[section] if phase]
             segments: list[Segment | PythonCall] = []
             for in_python, group in itertools.groupby(phases, lambda phase: isinstance(phase, PythonCall)):
-                segments += group if in_python else [Segment(list(group), self.plan.parts, self._resolve)]
+                run = list(group)
+                segments += run if in_python else [Segment(run, self.plan.parts, self._resolve)]
             self._sections[section] = segments
         return self._sections[section]
 

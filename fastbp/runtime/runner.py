@@ -29,7 +29,10 @@ from fastbp.simd.system import (
 
 MAX_WORDS = 64  # in one call's arguments
 SPINS = 2000  # before a waiting worker offers its core to other threads
-_yield = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+if sys.platform == "win32":
+    _yield = ctypes.windll.kernel32.SwitchToThread
+else:
+    _yield = ctypes.CDLL(None).sched_yield
 YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value
 
 # The workers share these words, each in its own cache line; a line for each part's claims follows them.
@@ -113,7 +116,7 @@ def term_row(tables: Tables, index: Index) -> Index:
 
 
 @kernel
-def share(items: int, part: int, parts: int) -> tuple[int, int]:
+def share(items: int, part: Index, parts: int) -> tuple[int, int]:
     """The first item and the number of items of one part."""
     first = items * part // parts
     return first, items * (part + 1) // parts - first

@@ -158,11 +158,11 @@ def softplus(x: Vector) -> Vector:
 def _normal_tail_fit(degree: int) -> list[float]:
     """A polynomial p with Φ(−x) = exp(−x²/2)·p(u) for x ≥ 0, in u = 8 / (4 + x) − 1."""
 
-    def scaled_tail(u: np.ndarray) -> list[float]:
-        return [math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) for x in 8 / (u + 1) - 4]
+    def scaled_tail(u: np.ndarray) -> np.ndarray:
+        return np.array([math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) for x in 8 / (u + 1) - 4])
 
     fit = np.polynomial.Chebyshev.interpolate(scaled_tail, degree, domain=[-0.75, 1])
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return fit.convert(kind=np.polynomial.Polynomial).coef.astype(float).tolist()
 
 
 def normal_density(x: Vector) -> Vector:

@@ -5,6 +5,7 @@ for the rest. A count beyond the tile's width means all of them, so a loop can s
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 from llvmlite import ir
@@ -154,7 +155,7 @@ def _store_in_halves(rows: list[Address], pieces: list[list[ir.Value]], count: i
                 for row, vectors in zip(rows, pieces, strict=True):
                     builder.store(vectors[0], _as_vector(row + done, size), align=1)
             done += Scalar(builder.select(fits, INT64(size), INT64(0)), done.dtype)
-            pieces = [[builder.select(fits, b, a) for a, b in zip(p, p[1:], strict=False)] for p in pieces]
+            pieces = [[builder.select(fits, b, a) for a, b in pairwise(p)] for p in pieces]
         size //= 2
         if size:
             pieces = [[shuffle(p[0], p[0], range(start, start + size)) for start in (0, size)] for p in pieces]

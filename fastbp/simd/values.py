@@ -183,8 +183,8 @@ class Tile:
     __le__ = partialmethod(_compare, "<=")
     __gt__ = partialmethod(_compare, ">")
     __ge__ = partialmethod(_compare, ">=")
-    __eq__ = partialmethod(_compare, "==")  # type: ignore[assignment]
-    __ne__ = partialmethod(_compare, "!=")  # type: ignore[assignment]
+    __eq__ = partialmethod(_compare, "==")
+    __ne__ = partialmethod(_compare, "!=")
 
     def __neg__(self) -> Tile:
         return lanewise(BUILDER.get().fneg, self)
@@ -194,6 +194,9 @@ class Tile:
 
     def __pow__(self, exponent: Any) -> Tile:
         return self._numpy(np.power, self, exponent)
+
+    def __rpow__(self, base: Any) -> Tile:
+        return self._numpy(np.power, base, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a vector is neither true nor false: choose with np.where, not with if, min or max")

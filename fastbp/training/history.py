@@ -17,7 +17,7 @@ class History(dict[str, list[float]]):
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib figure with a panel for each measure, also saved to `path` if that is given."""
         pyplot = import_extra("matplotlib.pyplot", "matplotlib", "History.plot")
-        measures = [name for name in self if not name.startswith("val_")]
+        measures = list(dict.fromkeys(name.removeprefix("val_") for name in self))
         figure, panels = pyplot.subplots(
             1, len(measures), figsize=(4.5 * len(measures), 3.5), squeeze=False, layout="tight"
         )

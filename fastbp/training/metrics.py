@@ -44,7 +44,7 @@ class Tally:
         return self._total / self._weight if self._weight else 0.0
 
     def add_losses(self, losses: Sequence[float]) -> None:
-        """Each step's mean loss and total weight. They are added one by one, so that the length of runs changes no bit."""
+        """Each step's mean loss and total weight. They are added in turn, so the length of runs changes no bit."""
         for mean, weight in zip(losses[::2], losses[1::2], strict=True):
             self._total += mean * weight
             self._weight += weight

@@ -108,7 +108,8 @@ class Trainer:
             whole_number(batch_size, "batch_size", most=math.inf),
         )
         named, loss = named_metrics(metrics), self.training_steps.loss
-        data, held_out = dataset(self.net, loss, x, y, sample_weight, passes=epochs), None
+        data = dataset(self.net, loss, x, y, sample_weight, passes=epochs)
+        held_out: Dataset | None = None
         if isinstance(validation, numbers.Real):
             if not isinstance(data, Examples):
                 raise ValueError("a validation fraction needs arrays: with batches, pass the validation data itself")

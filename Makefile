@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-all test-widths lint benchmarks
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/digits.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --ignore tests/peers
+
+test-all: $(VENV)/.dev $(VENV)/.peers
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+# The kernels again, as compiled for each vector width below this CPU's own.
+test-widths: $(VENV)/.dev
+	if grep -qs avx512f /proc/cpuinfo; then \
+	    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest -q -n auto --maxprocesses 4 tests/kernels; fi
+	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -n auto --maxprocesses 4 tests/kernels
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: $(VENV)/.dev
+	$(BIN)/asv machine --yes
+	$(BIN)/asv run
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One marker file for each extra of pyproject.toml that is installed.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

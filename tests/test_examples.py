@@ -1,0 +1,35 @@
+"""The examples that need no data set, and the code in the manual."""
+
+import re
+import runpy
+
+import pytest
+
+import fastbp as fb
+from tests.helpers import ROOT
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    fb.set_num_threads(1)
+
+
+def last_number(example, capsys):
+    runpy.run_path(str(ROOT / "examples" / example))
+    return float(capsys.readouterr().out.split()[-1])
+
+
+def test_four_kernels(capsys):
+    assert last_number("four_kernels.py", capsys) > 0.9
+
+
+def test_own_loop(capsys):
+    assert last_number("own_loop.py", capsys) < 0.05
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": "manual"})
