@@ -12,19 +12,21 @@ from fastbp.runtime.program import Stopped
 from fastbp.runtime.symbols import Reference
 
 BAD_GRADIENT = "the gradients' norm is not finite"
+LARGE = 2**14
 
 
 def stretches(model: Model, kinds: Mapping[str, int]) -> list[tuple[range, int]]:
-    """The places of these parameters in the flat buffer, with neighbours of one kind joined."""
+    """The places of these parameters in the flat buffer, with small neighbours of one kind joined.
+
+    A large one is shared out by itself, so that each part updates the rows whose gradient it has in its cache.
+    """
     joined: list[tuple[range, int]] = []
     for name, kind in kinds.items():
-        slot = model.slots[name]
-        start = (
-            joined.pop()[0].start
-            if joined and (joined[-1][0].stop, joined[-1][1]) == (slot.start, kind)
-            else slot.start
-        )
-        joined.append((range(start, slot.stop), kind))
+        place = range(model.slots[name].start, model.slots[name].stop)
+        last, last_kind = joined[-1] if joined else (range(0), None)
+        if (last.stop, last_kind) == (place.start, kind) and max(len(last), len(place)) < LARGE:
+            place = range(joined.pop()[0].start, place.stop)
+        joined.append((place, kind))
     return joined
 
 

@@ -125,6 +125,7 @@ class Network:
             tracer = Tracer(plan, model, training)
             output, backward = tracer.chain(model.nodes, read_batch(plan, "x", model.input_shape, x.in_place_type))
             write_batch(plan, "outputs", output)
+            plan.barrier()
             tracer.commit()
             for section, gate in {"backward": NOTHING, "backward to weights": None}.items() if training else ():
                 plan.section(section)

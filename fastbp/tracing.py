@@ -78,8 +78,7 @@ class Tracer:
         return hadamard(self.plan, delta, last_gate) if last_gate else delta
 
     def commit(self) -> None:
-        """Adds the calls that move the running statistics and dropout on. They must follow every check."""
-        self.plan.barrier()
+        """Adds the calls that move the running statistics and dropout on. A barrier must part them from every check."""
         for name, values in self.statistics:
             target = self.model.pointer(self.model.values, name)
             self.plan.after(1).call(copying.copy, values, target, math.prod(self.model.slots[name].shape))

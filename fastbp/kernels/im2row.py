@@ -10,6 +10,7 @@ from fastbp.runtime.compiler import OPTIONS, kernel
 from fastbp.runtime.runner import share
 from fastbp.simd.bridge import Pointer
 from fastbp.simd.memory import lanes, load, store
+from fastbp.simd.system import do_not_unroll
 
 
 class Axis(NamedTuple):
@@ -107,6 +108,7 @@ def col2im(rows: Pointer, images: Pointer, window: Window, first: int, count: in
                     total = load(source + i, high - i)
                     for term in range(1, terms):
                         total += load(source + (term * step + i), high - i)
+                        do_not_unroll()
                     store(target + (start + i), total + load(target + (start + i), high - i), high - i)
                 source += row_size
                 start += x.stride * channels

@@ -5,6 +5,7 @@ padded image (where row p starts, plus where kernel offset and channel q lies fr
 swapped, the transpose of either. So neither φ(x) nor a transpose is ever stored.
 """
 
+import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,12 +14,14 @@ from fastbp.runtime.compiler import kernel
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.functions import multiply_add
 from fastbp.simd.memory import (
-    is_null,
+    combine_with,
     lanes,
     load,
     load_like,
     load_tile,
     look_up,
+    offset_of,
+    prefetch,
     square_tile,
     store,
     store_tile,
@@ -26,6 +29,7 @@ from fastbp.simd.memory import (
     transposed,
     zeros,
 )
+from fastbp.simd.system import do_not_unroll
 from fastbp.simd.values import Shape, Tile
 
 
@@ -35,12 +39,16 @@ class Depthwise(Shape):
 
 
 class Left(NamedTuple):
-    """A[g, i, k] = data[g·step + rows[i] + columns[k]]"""
+    """A[g, i, k] = data[g·step + rows[i] + columns[k]].
+
+    Here and in `Result`, a stride may stand for a table. That is faster, but then rows are used in whole tiles.
+    """
 
     data: Pointer
     rows: Pointer
     columns: Pointer
     step: Index = 0
+    ahead: Index = None  # if columns lie far apart, prefetch this many ahead; their table must reach that far
 
 
 class Right(NamedTuple):
@@ -76,7 +84,7 @@ class Sizes(NamedTuple):
 class Finish(NamedTuple):
     """What happens to sums on their way out of the registers: f(C + bias), or C ⊙ f(saved) if there is `saved`."""
 
-    bias: Pointer  # one for each column, or null
+    bias: Pointer = None  # one for each column
     function: Elementwise | None = None
     saved: Pointer = None  # laid out as C
 
@@ -92,11 +100,26 @@ def add_outer(shape: Shape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...],
 
 
 @formula
-def finished(sums: Vector, finish: Finish, start: Index, rows: tuple[Index, ...], count: Index) -> Vector:
-    """The activation or the Hadamard step of a tile whose rows go to `start + rows[i]`."""
-    if finish.saved is None or finish.function is None:
+def fetch_ahead(a: Left, row: Index, k: Index) -> None:
+    if a.ahead is not None:
+        prefetch(a.data + row + offset_of(a.columns, k + a.ahead))
+
+
+@formula
+def plus_tile(sums: Vector, base: Pointer, rows: tuple[Index, ...], count: Index) -> Vector:
+    return combine_with(sums, operator.add, base, rows, count)
+
+
+@formula
+def finished(
+    sums: Vector, finish: Finish, column: Index, start: Index, rows: tuple[Index, ...], count: Index
+) -> Vector:
+    """The bias and activation, or the Hadamard step, of a tile from this column, whose rows go to start + rows[i]."""
+    if finish.bias is not None:
+        sums += load_like(sums, finish.bias + column, count)
+    if finish.saved is None or (slope := finish.function) is None:
         return apply(finish.function, sums)
-    return times_slope(sums, finish.function, load_tile(sums.shape, finish.saved + start, rows, count))
+    return combine_with(sums, lambda delta, saved: times_slope(delta, slope, saved), finish.saved + start, rows, count)
 
 
 @kernel
@@ -110,22 +133,22 @@ def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Fi
             for top in range(0, max(size.depth, 1), size.depth_block):
                 bottom = min(top + size.depth_block, size.depth)
                 for row in range(0, size.rows, shape.rows):
-                    a_rows = look_up(shape, a.rows + row, size.rows - row)
+                    a_rows = look_up(shape, a.rows, row, size.rows)
                     for left in range(first, min(first + size.column_block, size.columns), shape.width):
                         b_row = b.data + (group * b.step + top * b.stride + left * b.spread)
                         sums = zeros(shape, c.data)
                         for k in range(top, bottom):
-                            a_column = a.data + (group * a.step + a.columns[k])
+                            a_column = a.data + (group * a.step + offset_of(a.columns, k))
                             sums = add_outer(shape, sums, a_column, a_rows, b_row, left)
                             b_row += b.stride
-                        c_rows = look_up(shape, c.rows + row, size.rows - row)
+                            fetch_ahead(a, group * a.step + a_rows[-1], k)
+                            do_not_unroll()  # unrolled, LLVM runs out of registers and keeps sums in memory
+                        c_rows = look_up(shape, c.rows, row, size.rows)
                         start, count = group * c.step + left, size.columns - left
                         if c.accumulate or top:
-                            sums += load_tile(shape, c.data + start, c_rows, count)
+                            sums = plus_tile(sums, c.data + start, c_rows, count)
                         if bottom == size.depth:
-                            if not is_null(finish.bias):
-                                sums += load_like(sums, finish.bias + start, count)
-                            sums = finished(sums, finish, start, c_rows, count)
+                            sums = finished(sums, finish, start, start, c_rows, count)
                         store_tile(c.data + start, c_rows, sums, count)
 
 

@@ -10,6 +10,7 @@ from fastbp.runtime.compiler import kernel
 from fastbp.simd.bridge import Pointer
 from fastbp.simd.functions import where
 from fastbp.simd.memory import lanes, load, splat, store
+from fastbp.simd.system import do_not_unroll
 
 
 @kernel
@@ -33,6 +34,7 @@ def max_pool(
                     for kx in range(x.kernel - 1, -1, -1):
                         ix = ox * x.stride + kx * x.dilation - x.before
                         offset -= 1
+                        do_not_unroll()
                         if 0 <= iy < y.size and 0 <= ix < x.size:
                             value = load(source + ix * channels, channels - c)
                             wins = (value >= best) | (value != value)
@@ -69,6 +71,7 @@ def max_pool_backward(
                         if adding:
                             value += load(target + (ix * channels + c), channels - c)
                         store(target + (ix * channels + c), value, channels - c)
+                        do_not_unroll()
                     at += channels
         sample, iy = (sample, iy + 1) if iy + 1 < y.size else (sample + 1, 0)
 
@@ -96,5 +99,6 @@ def resample(images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int,
                     across = splat(0, out)
                     for j in range(x.starts[ox], x.starts[ox + 1]):
                         across += load(source + x.sources[j] * channels, channels - c) * x.weights[j]
+                        do_not_unroll()
                     total += across * y.weights[i]
                 store(out + ((line * x.out + ox) * channels + c), total, channels - c)

@@ -14,7 +14,7 @@ from fastbp.kernels.im2row import Axis
 from fastbp.kernels.matmul import Finish, finished
 from fastbp.runtime.compiler import kernel
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
-from fastbp.simd.memory import inside_or, is_null, lanes, load, load_tile, local, store_tile, strided, zeros
+from fastbp.simd.memory import inside_or, lanes, load_tile, local, store_tile, strided, zeros
 from fastbp.simd.values import Shape, Static, Tile
 
 
@@ -142,10 +142,8 @@ def from_spectrum(
                 planes += source.plane
             for i in range(min(y.outputs, image.y.size - top)):
                 row = transformed(x, load_tile(row_shape, half + i * x.inputs * step, strided(row_shape, step)))
-                if not is_null(finish.bias):
-                    row += load(finish.bias + c, image.channels - c)
                 start = ((sample * image.y.size + top + i) * image.x.size + left) * image.stride + c
-                row = finished(row, finish, start, pixels, image.channels - c)
+                row = finished(row, finish, c, start, pixels, image.channels - c)
                 store_tile(image.data + start, pixels, row, image.channels - c)
         sample, ty, tx = next_tile(image, sample, ty, tx)
 

@@ -127,8 +127,12 @@ def _gather_input_gradient(
         high = max([axis.out] + [int(outputs.max()) + len(inputs) for inputs, taps, outputs in along if len(taps)])
         covered.append(Axis(axis.out, high - low, before=-low))
     image = _with_padding(plan, delta, Window(covered[0], covered[1], conv.filters))
+    is_one_phase = y.stride == x.stride == 1
     for (ys, y_taps, y_outputs), (xs, x_taps, x_outputs) in itertools.product(*phases):
         offsets = [y_outputs + covered[0].before, x_outputs + covered[1].before]
         a = _view(conv, image, [steps(len(ys)), steps(len(xs))], offsets)
         c = View(dx, grid(ys * x.size, xs) * channels, channels)
-        products.product(plan, a, filters(conv, w, grid(y_taps * x.kernel, x_taps), True), c, epilogue)
+        weights = filters(conv, w, grid(y_taps * x.kernel, x_taps), transposed=True)
+        products.product(plan, a, weights, c, epilogue if is_one_phase else NOTHING)
+    if not is_one_phase:  # in one pass, what it saved comes from memory in order
+        finish_in_place(plan, dx, epilogue)

@@ -14,12 +14,15 @@ from fastbp.kernels.matmul import Finish, Left, Packing, Result, Right, Sizes
 from fastbp.passes.elementwise import Epilogue
 from fastbp.passes.reductions import LINE, Shares, padded
 from fastbp.runtime.plan import Block, Plan
-from fastbp.runtime.symbols import Reference, Tensor, null, reference
+from fastbp.runtime.symbols import Reference, Tensor, reference
 from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU
 from fastbp.simd.values import Shape
 
 DEPTH_BLOCK = 512
+TRANSPOSED_DEPTH_BLOCK = 128  # for Aᵀ, of which each term takes a cache line
+AHEAD = 8
+PRIVATE_BYTES = 2**16  # weights up to this size cost each part less to pack for itself than to fetch from others
 LEAST_ROWS = 64  # that a call should get, to repay reading the weights
 
 
@@ -52,8 +55,8 @@ class View:
     def columns(self) -> np.ndarray:
         return self.taps if self.depthwise else grid(self.taps, steps(self.channels))
 
-    def row_table(self, samples: int) -> Reference:
-        return reference(grid(steps(samples, self.tensor.size), self.rows))
+    def row_table(self, samples: int) -> np.ndarray:
+        return np.append(grid(steps(samples, self.tensor.size), self.rows), steps(AHEAD, 0))
 
 
 @dataclass(frozen=True)
@@ -88,9 +91,12 @@ class Weights:
         self.pack(block, panels, width, targets, self.total_depth)
         return Right(panels, width, self.total_depth, step)
 
+    def packed_size(self, width: int) -> int:
+        return self.groups * padded(self.columns, width) * self.total_depth
+
     def pack_shared(self, plan: Plan, block: Block, width: int) -> Right:
-        """Packs all the columns, each part its own, for every part to read."""
-        panels = plan.buffer(self.groups * padded(self.columns, width) * self.total_depth)
+        """Packs all the columns, each part some, for every part to read."""
+        panels = plan.buffer(self.packed_size(width))
         return self.pack_whole(block, panels + block.first * self.total_depth, width)._replace(data=panels)
 
 
@@ -122,9 +128,9 @@ def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) 
     row_flops, step = 2 * weights.groups * depth * columns, columns if weights.groups > 1 else 0
 
     def multiply(block: Block, b: Right, samples: int, row: Index, column: Index, size: Sizes, flops: int) -> None:
-        left = Left(a.tensor.at(block.sample), a.row_table(samples) + row, a.columns, a.channels)
-        result = Result(c.tensor.at(block.sample) + column, c.row_table(samples) + row, step)
-        finish = epilogue.finish(plan.dtype, block.sample, column)
+        left = Left(a.tensor.at(block.sample), reference(a.row_table(samples)) + row, a.columns, a.channels)
+        result = Result(c.tensor.at(block.sample) + column, reference(c.row_table(samples)) + row, step)
+        finish = epilogue.finish(block.sample, column)
         block.call(matmul.multiply, tile, left, b, result, size, finish, flops=flops, fused=epilogue.bodies)
 
     is_large = depth * columns * plan.dtype.itemsize > CPU.block_bytes
@@ -135,7 +141,12 @@ def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) 
             size = blocked(plan, tile, 1, len(own), block.count, depth, depth)
             multiply(block, b, plan.batch, own.start, block.first, size, len(own) * row_flops)
     else:
-        b = weights.pack_shared(plan, plan.before(columns, tile.width), tile.width)
+        if weights.packed_size(tile.width) * plan.dtype.itemsize <= PRIVATE_BYTES:
+            b = weights.pack_whole(
+                plan.each_part(columns), Shares(plan, weights.packed_size(tile.width)).own, tile.width
+            )
+        else:
+            b = weights.pack_shared(plan, plan.before(columns, tile.width), tile.width)
         block = plan.rows(len(a.rows), math.ceil((a.tensor.size + c.tensor.size) / len(a.rows)), LEAST_ROWS)
         size = blocked(plan, tile, weights.groups, block.count, columns, depth, depth)
         multiply(block, b, block.samples, block.first, 0, size, rows * row_flops)
@@ -145,7 +156,9 @@ def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
     """out = Aᵀ·δ, group by group, as one (A's columns, δ's channels) matrix."""
     size = len(a.columns) * delta.channels
     rows_each = plan.batch * len(a.rows) / plan.parts
-    limit = CPU.block_bytes * (2 if rows_each >= LEAST_ROWS / 2 else 0.1) / plan.dtype.itemsize
+    limit = (
+        CPU.block_bytes * ((2 if len(a.taps) > 1 else 1) if rows_each >= LEAST_ROWS / 2 else 0.1) / plan.dtype.itemsize
+    )
     by_channels = size > limit and a.groups == 1 and not a.depthwise and a.channels >= LINE
     (_gradient_by_channels if by_channels else _gradient_by_samples)(plan, a, delta, out)
 
@@ -155,13 +168,14 @@ def _gradient_by_samples(plan: Plan, a: View, delta: Tensor, out: Reference) -> 
     columns = filters // a.groups
     tile = choose_tile(plan.dtype, rows, columns, a.depthwise)
     block = plan.rows(len(a.rows), math.ceil((a.tensor.size + delta.size) / len(a.rows)), LEAST_ROWS)
-    shares = Shares(plan, rows * filters)
-    left = Left(a.tensor.at(block.sample), a.columns, a.row_table(block.samples) + block.first, a.channels)
+    shares, ahead = Shares(plan, rows * filters), AHEAD if a.channels >= 2 * LINE and not a.depthwise else None
+    left = Left(
+        a.tensor.at(block.sample), a.columns, reference(a.row_table(block.samples)) + block.first, a.channels, ahead
+    )
     right = Right(block.of(delta), filters, 1, columns)
     result = Result(shares.own if plan.parts > 1 else out, steps(rows, filters), columns, block.resumed)
-    size = blocked(plan, tile, a.groups, rows, columns, block.count, 128)
-    flops = 2 * plan.batch * delta.size * rows
-    block.call(matmul.multiply, tile, left, right, result, size, Finish(null(plan.dtype)), flops=flops)
+    size = blocked(plan, tile, a.groups, rows, columns, block.count, TRANSPOSED_DEPTH_BLOCK)
+    block.call(matmul.multiply, tile, left, right, result, size, Finish(), flops=2 * plan.batch * delta.size * rows)
     if plan.parts > 1:
         shares.add_up(block.parts, out)
 
@@ -177,10 +191,10 @@ def _gradient_by_channels(plan: Plan, a: View, delta: Tensor, out: Reference) ->
     strips = plan.scratch(block.capacity * pixels)
     Weights(a.tensor.data, steps(1), pixels, a.channels, a.tensor.channels).pack_whole(block, strips, LINE)
     channel_table = grid(steps(block.capacity // LINE, pixels * LINE), steps(LINE))
-    pixel_table = grid(steps(plan.batch, a.tensor.size), a.rows) // a.tensor.channels * LINE
-    size = blocked(plan, tile, 1, block.count, filters, depth, depth)
+    pixel_table = a.row_table(plan.batch) // a.tensor.channels * LINE
+    size = blocked(plan, tile, 1, block.count, filters, depth, TRANSPOSED_DEPTH_BLOCK if len(a.taps) > 1 else depth)
     rows, flops = steps(block.capacity, filters), 2 * depth * a.channels * filters
     for index, tap in enumerate(a.taps.tolist()):
-        left = Left(strips + tap // a.tensor.channels * LINE, channel_table, pixel_table)
+        left = Left(strips + tap // a.tensor.channels * LINE, channel_table, pixel_table, 0, AHEAD)
         result = Result(out + (block.first + index * a.channels) * filters, rows)
-        block.call(matmul.multiply, tile, left, right, result, size, Finish(null(plan.dtype)), flops=flops)
+        block.call(matmul.multiply, tile, left, right, result, size, Finish(), flops=flops)

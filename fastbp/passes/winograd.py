@@ -22,16 +22,17 @@ from fastbp.kernels.matmul import Finish, Left, Result, Right
 from fastbp.kernels.winograd import Image, Spectrum
 from fastbp.passes.cook_toom import Matrices, matrices
 from fastbp.passes.elementwise import Epilogue
-from fastbp.passes.products import Weights, blocked, choose_tile, steps
+from fastbp.passes.products import AHEAD, Weights, blocked, choose_tile, steps
 from fastbp.passes.reductions import LINE, Shares, padded
 from fastbp.runtime.plan import SPAN, Block, Plan
-from fastbp.runtime.symbols import Reference, Tensor, null
+from fastbp.runtime.symbols import Reference, Tensor
 from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU
 
 # In multiply-adds of the matrix product, for each number in a spectrum.
 IMAGE_COST, FILTER_COST = 8, 16
-CHANNEL_BLOCK = 64
+CHANNEL_BLOCK = 96
+SPARE_ROWS = max(rows for rows, _ in CPU.tiles) - 1  # after each plane, for the micro-kernel's last tile
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,6 @@ class Passes:
         self.tile = choose_tile(plan.dtype, self.tiles, outputs)
         self.gradient_tile = choose_tile(plan.dtype, outputs, inputs)
         self.flops = 2 * tiling.frequencies * self.tiles * inputs * outputs
-        self.no_finish = Finish(null(plan.dtype))
         filter_bytes = tiling.frequencies * inputs * outputs * plan.dtype.itemsize
         self.is_large = filter_bytes > 16 * CPU.block_bytes or self.tiles < 12 * plan.parts
         tile_bytes = tiling.frequencies * (inputs + outputs) * plan.dtype.itemsize
@@ -144,7 +144,10 @@ class Passes:
     def _spectrum(self, allocate: Callable[[int], Reference], tiles: int, channels: int) -> Spectrum:
         stride = padded(channels, CPU.lanes(self.plan.dtype))
         stride += LINE if stride % 256 == 0 else 0  # or a column would crowd into a few cache sets
-        plane = _plane(tiles * stride)
+        return self._planes(allocate, tiles, stride)
+
+    def _planes(self, allocate: Callable[[int], Reference], rows: int, stride: int) -> Spectrum:
+        plane = _plane((rows + SPARE_ROWS) * stride)
         return Spectrum(allocate(self.tiling.frequencies * plane), plane, stride)
 
     def _transform(self, block: Block, name: str, image: Image, out: Spectrum, first: Index, count: Index) -> None:
@@ -172,11 +175,11 @@ class Passes:
         """y = finish(the inverse transform of x̂·F̂)"""
         plan, tiling = self.plan, self.tiling
         products = self._spectrum(plan.scratch, tiles.capacity, block.capacity if self.is_large else self.outputs)
-        left = Left(x.data, steps(tiles.capacity, x.stride), steps(self.inputs), x.plane)
-        result = Result(products.data, steps(tiles.capacity, products.stride), products.plane)
+        left = Left(x.data, x.stride, 1, x.plane, 2 * LINE)
+        result = Result(products.data, products.stride, products.plane)
         size = blocked(plan, self.tile, tiling.frequencies, tiles.count, y.channels, self.inputs, self.inputs)
         flops = self.flops * (tiles.count / self.tiles if self.is_large else 1)
-        block.call(matmul.multiply, self.tile, left, filters, result, size, self.no_finish, flops=flops)
+        block.call(matmul.multiply, self.tile, left, filters, result, size, Finish(), flops=flops)
         transforms = tiling.along_y.result, tiling.along_x.result
         block.call(winograd.from_spectrum, *transforms, products, y, finish, tiles.first, tiles.count, fused=fused)
 
@@ -185,16 +188,16 @@ class Passes:
         channels = block.capacity if self.is_large else self.outputs
         spectrum, tile = self._spectrum(self.plan.scratch, tiles.capacity, channels), self.gradient_tile
         self._transform(block, "result_adjoint", y, spectrum, tiles.first, tiles.count)
-        left = Left(spectrum.data, steps(channels), steps(tiles.capacity, spectrum.stride), spectrum.plane)
-        result = Result(out.data, steps(channels, self.inputs), out.plane, accumulate)
+        left = Left(spectrum.data, 1, spectrum.stride, spectrum.plane, AHEAD)
+        result = Result(out.data, self.inputs, out.plane, accumulate)
         size = blocked(self.plan, tile, self.tiling.frequencies, y.channels, self.inputs, tiles.count, tiles.capacity)
         right = Right(x.data, x.stride, 1, x.plane)
-        block.call(matmul.multiply, tile, left, right, result, size, self.no_finish, flops=self.flops)
+        block.call(matmul.multiply, tile, left, right, result, size, Finish(), flops=self.flops)
 
     def _filter_gradient(self, block: Block, spectrum: Spectrum, out: Reference, count: Index) -> None:
         transforms = self.tiling.along_y.filter_adjoint, self.tiling.along_x.filter_adjoint
         filters = self.tiling.filters(out, self.inputs * self.outputs, count)
-        block.call(winograd.from_spectrum, *transforms, spectrum, filters, self.no_finish, 0, 1)
+        block.call(winograd.from_spectrum, *transforms, spectrum, filters, Finish(), 0, 1)
 
     def run(self, x: Tensor, convolution: Convolve | None, correlation: Correlate | None) -> None:
         (self._by_channels if self.is_large else self._by_tiles)(x, convolution, correlation)
@@ -206,23 +209,28 @@ class Passes:
             filters = Right(plan.buffer(tiling.frequencies * plane), width, self.inputs, plane)
             block = plan.before(self.outputs, width, CHANNEL_BLOCK)
             self._filter_spectrum(block, convolution.weights, filters.data + block.first * self.inputs, plane)
-        shares = Shares(plan, tiling.frequencies * plane)
+        share_plane = _plane((self.outputs + SPARE_ROWS) * self.inputs)
+        shares = Shares(plan, tiling.frequencies * share_plane)
         for block in plan.blocks(tiling.count, self.block_tiles):
             tiles = Tiles(block.first, block.count, block.capacity)
             spectrum = self._spectrum(plan.scratch, block.capacity, self.inputs)
             self._transform(block, "image", tiling.image(x, True, block.sample), spectrum, block.first, block.count)
             if correlation:
                 image = tiling.image(correlation.y, False, block.sample)
-                self._correlate(block, spectrum, image, tiles, Spectrum(shares.own, plane, 0), block.resumed)
+                self._correlate(block, spectrum, image, tiles, Spectrum(shares.own, share_plane, 0), block.resumed)
             if convolution:
                 image, epilogue = tiling.image(convolution.y, False, block.sample), convolution.epilogue
-                finish = epilogue.finish(plan.dtype, block.sample)
+                finish = epilogue.finish(block.sample)
                 self._convolve(block, spectrum, filters, image, finish, tiles, epilogue.bodies)
         if correlation:
             parts, block = block.parts, plan.after(self.inputs * self.outputs, LINE, chunk=64 * LINE)
-            total = self._spectrum(plan.scratch, 1, block.capacity)
+            plane = _plane(block.capacity)
+            total = Spectrum(plan.scratch(tiling.frequencies * plane), plane, 0)
             for frequency in range(tiling.frequencies):
-                first_share, out = shares.data + frequency * plane + block.first, total.data + frequency * total.plane
+                first_share, out = (
+                    shares.data + frequency * share_plane + block.first,
+                    total.data + frequency * total.plane,
+                )
                 block.call(sums.sum_parts, first_share, shares.stride, parts, out, block.count)
             self._filter_gradient(block, total, correlation.out + block.first, block.count)
 
@@ -231,7 +239,7 @@ class Passes:
         if correlation:
             block = plan.split(self.outputs, LINE, CHANNEL_BLOCK)
             image = tiling.image(correlation.y, False, 0, block.first, block.count)
-            total = self._spectrum(plan.scratch, 1, block.capacity * self.inputs)
+            total = self._planes(plan.scratch, block.capacity, self.inputs)
             self._correlate(block, spectrum, image, Tiles(0, self.tiles, self.tiles), total, 0)
             self._filter_gradient(block, total, correlation.out + block.first * self.inputs, block.count * self.inputs)
         if convolution:
@@ -241,5 +249,5 @@ class Passes:
                 self._filter_spectrum(block, convolution.weights, filters.data, plane)
                 rows = spectrum._replace(data=spectrum.data + own.start * spectrum.stride)
                 image = tiling.image(convolution.y, False, 0, block.first, block.count)
-                finish, tiles = epilogue.finish(plan.dtype, 0, block.first), Tiles(own.start, len(own), len(own))
+                finish, tiles = epilogue.finish(0, block.first), Tiles(own.start, len(own), len(own))
                 self._convolve(block, rows, filters, image, finish, tiles, epilogue.bodies)

@@ -186,6 +186,12 @@ class Plan:
         """A loop ahead of the current phase, for preparing weights without breaking up a loop over samples."""
         return self._split(self._before, items, grain, chunk, range(self.parts))
 
+    def each_part(self, items: int) -> Block:
+        """A loop in which every part goes over all the items, to prepare its own copy of small weights."""
+        loop = Loop(self.parts, 1, range(self.parts))
+        self._loops.insert(len(self._loops) - 1, loop)
+        return Block(self, loop, 0, items, items)
+
     def after(self, items: int, grain: int = 1, chunk: int | None = None) -> Block:
         """A loop behind the current phase, for adding up the parts' gradients."""
         return self._split(self._after, items, grain, chunk, range(self.parts))

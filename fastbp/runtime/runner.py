@@ -28,6 +28,7 @@ from fastbp.simd.system import (
 )
 
 MAX_WORDS = 64  # in one call's arguments
+PATIENCE = 200  # spins before a waiting worker looks for parts that nobody has claimed
 SPINS = 2000  # before a waiting worker offers its core to other threads
 if sys.platform == "win32":
     _yield = ctypes.windll.kernel32.SwitchToThread
@@ -35,8 +36,8 @@ else:
     _yield = ctypes.CDLL(None).sched_yield
 YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value
 
-# The workers share these words, each in its own cache line; a line for each part's claims follows them.
-LINE = 8
+# The workers share these words, each far enough from the next to have its own cache line; one for each part's claims follows them.
+LINE = 16
 FINISHED, FAULT, CLAIMS = 0, LINE, 2 * LINE
 
 
@@ -155,20 +156,22 @@ def work(tables: Tables, run: Run, worker: int, parts: int) -> None:
         variables[index] = run.inputs[index - WORKSPACE]
     mode = float_mode()
     set_float_mode(mode | FLUSH_TO_ZERO)  # denormals would slow some cores a hundredfold
+    is_alone = False  # whether the last phase had parts that no other worker came for
     for turn in range(run.steps * tables.phase_count):
         variables[STEP] = run.first_step + turn // tables.phase_count
-        for offset in range(parts):
-            part = (worker + offset) % parts
-            claim = run.shared + CLAIMS + part * LINE
-            if atomic_load(claim) == turn and atomic_replace(claim, turn, turn + 1):
-                # A part that follows a fault sees it, for the fault came before its phase was finished.
-                if not atomic_load(run.shared + FAULT):
-                    run_part(tables, turn % tables.phase_count, part, variables, arguments, run.ticks)
-                atomic_add(run.shared + FINISHED, 1)
-        spins = 0
+        spins = tried = 0
         while atomic_load(run.shared + FINISHED) < (turn + 1) * parts:
-            spins += 1
-            if spins < SPINS:
+            if tried < parts and (tried == 0 or is_alone or spins >= PATIENCE):
+                part = (worker + tried) % parts
+                claimed = atomic_replace(run.shared + CLAIMS + part * LINE, turn, turn + 1)
+                is_alone, tried = claimed if tried else is_alone, tried + 1
+                if claimed:
+                    # A part that follows a fault sees it, for the fault came before its phase was finished.
+                    if not atomic_load(run.shared + FAULT):
+                        run_part(tables, turn % tables.phase_count, part, variables, arguments, run.ticks)
+                    atomic_add(run.shared + FINISHED, 1)
+            elif spins < SPINS:
+                spins += 1
                 pause()
             else:
                 call_address(tables.yield_address)

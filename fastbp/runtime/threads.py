@@ -3,7 +3,6 @@
 import array
 import ctypes
 import math
-import multiprocessing
 import os
 import struct
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.np.ufunc import parallel as pool_setup
 
 from fastbp.checks import whole_number
 from fastbp.runtime.compiler import entry_address, flatten
@@ -57,12 +57,12 @@ def set_num_threads(threads: int) -> None:
 @cache
 def _start_pool() -> None:
     """Starts Numba's pool without its two side effects."""
-    start_method = multiprocessing.get_start_method(allow_none=True)
+    # Numba would make a multiprocessing lock here, which fixes the start method and can leak a semaphore.
+    pool_setup._backend_init_process_lock = pool_setup._backend_init_process_lock or threading.RLock()
     # It sets OpenMP's thread count, which is also PyTorch's, for whichever thread starts it.
     starter = threading.Thread(target=numba.get_num_threads)
     starter.start()
     starter.join()
-    multiprocessing.set_start_method(start_method, force=True)  # and it fixes the start method
 
 
 def _leave_pool_behind() -> None:

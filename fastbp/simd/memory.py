@@ -5,6 +5,7 @@ for the rest. A count beyond the tile's width means all of them, so a loop can s
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -120,28 +121,45 @@ def strided(shape: Shape, stride: Index, count: Index = None) -> tuple[Index, ..
 
 
 @formula
-def look_up(shape: Shape, table: Pointer, count: Index) -> tuple[Index, ...]:
-    """The offsets of a tile's rows, from a table of `count`."""
-    return tuple(table[row] for row in _row_numbers(shape, count))
+def offset_of(axis: Pointer, position: Index) -> Index:
+    """Along an axis that is either a table of offsets or one stride."""
+    return axis[position] if isinstance(axis, Address) else axis * position
+
+
+@formula
+def look_up(shape: Shape, axis: Pointer, first: Index, count: Index) -> tuple[Index, ...]:
+    """The offsets of a tile's rows from row `first`, of `count`. A strided axis must have room for the whole tile."""
+    rows = _row_numbers(shape, count - first if isinstance(axis, Address) else None)
+    return tuple(offset_of(axis, first + row) for row in rows)
+
+
+def _load(shape: Shape, rows: list[Address], count: Index, use: Callable[[Tile], Tile]) -> Tile:
+    """`use(the loaded tile)`, emitted on each side of the branch, so that the loads need no registers of their own."""
+    builder, pointers = BUILDER.get(), _vector_pointers(shape, rows)
+    kind, dtype = pointers[0].type.pointee, rows[0].dtype
+
+    def whole() -> list[ir.Value]:
+        return use(Tile([builder.load(pointer, align=1) for pointer in pointers], dtype, shape.rows)).vectors
+
+    def masked() -> list[ir.Value]:
+        name, pairs = f"llvm.masked.load.{type_suffix(kind)}.p0", zip(pointers, _masks(shape, count), strict=True)
+        vectors = [call_llvm(name, kind, pointer, INT32(1), mask, kind(None)) for pointer, mask in pairs]
+        return use(Tile(vectors, dtype, shape.rows)).vectors
+
+    return Tile(whole() if count is None else _either(_at_least(count, shape.width), whole, masked), dtype, shape.rows)
 
 
 @formula
 def load_tile(shape: Shape, base: Pointer, offsets: Sequence[Index], count: Index = None) -> Vector:
     """tile[i, j] = base[offsets[i] + j]. The offsets may be the pointers, and the base a number."""
-    builder, rows = BUILDER.get(), [base + offset for offset in offsets]
-    pointers = _vector_pointers(shape, rows)
-    kind = pointers[0].type.pointee
+    return _load(shape, [base + offset for offset in offsets], count, lambda tile: tile)
 
-    def whole() -> list[ir.Value]:
-        return [builder.load(pointer, align=1) for pointer in pointers]
 
-    def masked() -> list[ir.Value]:
-        name = f"llvm.masked.load.{type_suffix(kind)}.p0"
-        pairs = zip(pointers, _masks(shape, count), strict=True)
-        return [call_llvm(name, kind, pointer, INT32(1), mask, kind(None)) for pointer, mask in pairs]
-
-    vectors = whole() if count is None else _either(_at_least(count, shape.width), whole, masked)
-    return Tile(vectors, rows[0].dtype, shape.rows)
+def combine_with(
+    tile: Tile, combine: Callable[[Tile, Tile], Tile], base: Pointer, offsets: Sequence[Index], count: Index
+) -> Tile:
+    """combine(tile, load_tile(…)), for a tile that fills the registers."""
+    return _load(tile.shape, [base + offset for offset in offsets], count, partial(combine, tile))
 
 
 def _store_in_halves(rows: list[Address], pieces: list[list[ir.Value]], count: ir.Value) -> None:
@@ -172,7 +190,7 @@ def store_tile(base: Pointer, offsets: Sequence[Index], tile: Vector, count: Ind
             builder.store(vector, pointer, align=1)
         return []
 
-    def partial() -> list[ir.Value]:
+    def in_part() -> list[ir.Value]:
         if CPU.masked_stores:
             for vector, pointer, mask in zip(tile.vectors, pointers, _masks(shape, count), strict=True):
                 name = f"llvm.masked.store.{type_suffix(vector.type)}.p0"
@@ -184,7 +202,7 @@ def store_tile(base: Pointer, offsets: Sequence[Index], tile: Vector, count: Ind
     if count is None:
         whole()
     else:
-        _either(_at_least(count, shape.width), whole, partial)
+        _either(_at_least(count, shape.width), whole, in_part)
 
 
 @formula
@@ -209,11 +227,10 @@ def cast(tile: Vector, like: Pointer) -> Vector:
 
 
 @formula
-def prefetch(base: Pointer, offsets: Sequence[Index] = (0,)) -> None:
-    """Starts to fetch the cache lines at these offsets into the core's own cache. Any address is safe."""
-    for offset in offsets:
-        address = BUILDER.get().bitcast((base + offset).value, cgutils.voidptr_t)
-        call_llvm("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+def prefetch(pointer: Pointer) -> None:
+    """Starts to fetch a cache line, for reading, into the first cache. Any address is safe."""
+    address = BUILDER.get().bitcast(pointer.value, cgutils.voidptr_t)
+    call_llvm("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
 
 
 @formula

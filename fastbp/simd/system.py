@@ -1,4 +1,4 @@
-"""Formulas for what the runner needs of the processor: calls, atomics, a clock and the floating-point mode."""
+"""Formulas for the processor and the compiler: calls, atomics, a clock and the floating-point mode."""
 
 import numpy as np
 from llvmlite import ir
@@ -48,6 +48,13 @@ def pause() -> None:
         call_llvm("llvm.x86.sse2.pause", ir.VoidType())
     elif IS_ARM:
         call_llvm("llvm.aarch64.hint", ir.VoidType(), INT32(1))
+
+
+@formula
+def do_not_unroll() -> None:
+    """Keeps the loop around it as it is written, which is faster for one of a few turns. It emits no instruction."""
+    nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+    BUILDER.get().call(nothing, [], attrs=("convergent", "nounwind"))
 
 
 @formula

@@ -124,14 +124,14 @@ class Optimizer(Part):
         """Adds the check and the update. The input "rates" points to each step's learning rate."""
         squares = guard_gradients(plan, model, names, gradients)
         plan.label, rate = Label("optimizer", "update"), plan.external("rates", np.float64) + STEP
+        taken = plan.buffer(1, np.int64)  # a copy, so that the count can go up while other parts still update
+        plan.after(1).call(copying.copy, state.steps, taken, 1)
         plan.barrier()
         for place, missed in stretches(model, state.missed(names)):
-            block = plan.before(len(place), LINE)
+            block = plan.after(len(place), LINE)
             first, settings = block.first + place.start, (self._coupled_decay(), self.clip_norm or 0.0)
             weights = reference(model.values) + first
-            update = updates.Update(
-                weights, gradients + first, block.count, rate, state.steps, missed, *settings, *squares
-            )
+            update = updates.Update(weights, gradients + first, block.count, rate, taken, missed, *settings, *squares)
 
             def moment(name: str, wanted: Any, first: Any = first) -> Reference:
                 return state.moment(name) + first if wanted else null(plan.dtype)

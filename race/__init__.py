@@ -1,0 +1,1 @@
+"""fastbp side by side with PyTorch, JAX and scikit-learn. See docs/performance.md."""
