@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-all test-widths lint benchmarks
 
-demo: $(VENV)/.demo
+demo: $(VENV)/.sklearn
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/.dev

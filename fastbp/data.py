@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbp.kernels import copying
+from fastbp.kernels import copying, sparse
+from fastbp.passes.sparse import SparseBatch
 from fastbp.runtime.plan import STEP, Plan
 from fastbp.runtime.symbols import Tensor
 
 # Kernels read contiguous arrays of these types where they lie. Other data is converted a block at a time.
 READ_IN_PLACE = {np.dtype(kind): np.dtype(kind).str for kind in (np.uint8, np.int64, np.float32, np.float64)}
+SPARSE = "csr"
 BLOCK_ELEMENTS = 2**21
 
 
@@ -77,6 +79,18 @@ class Rows:
                 raise ValueError(f"{self.name}, row {start + index[0]}: expected {what}, got {block[index]}")
         return self
 
+    def supply(self, inputs: dict[str, int], name: str, stretch: "Stretch", dtype: np.dtype) -> np.ndarray:
+        """Sets the inputs that `read_batch` asked for. Returns the array that must live through the run."""
+        array, (start, _, order) = self.values, stretch
+        if self.in_place_type is None:
+            array = np.ascontiguousarray(self.take(stretch.rows), dtype)
+            inputs[name] = array.ctypes.data
+        elif order is None:
+            inputs[name] = array.ctypes.data + start * (array.nbytes // len(array))
+        else:
+            inputs[name], inputs[f"{name} order"] = array.ctypes.data, order[start:].ctypes.data
+        return array
+
 
 def _is_numeric(frame: Any) -> bool:
     return all(dtype.kind in "biuf" for dtype in frame.dtypes)
@@ -94,30 +108,50 @@ class Stretch(NamedTuple):
         span = slice(self.start, self.start + self.size)
         return span if self.order is None else self.order[span]
 
-    def supply(self, inputs: dict[str, int], name: str, source: Rows, dtype: np.dtype) -> np.ndarray:
-        """Sets the inputs that `read_batch` asked for. Returns the array that must live through the run."""
-        if source.in_place_type is None:
-            array = np.ascontiguousarray(source.take(self.rows), dtype)
-            inputs[name] = array.ctypes.data
-        elif self.order is None:
-            array = source.values
-            inputs[name] = array.ctypes.data + self.start * (array.nbytes // len(array))
-        else:
-            array = source.values
-            inputs[name], inputs[f"{name} order"] = array.ctypes.data, self.order[self.start :].ctypes.data
-        return array
+
+class SparseRows(Rows):
+    """A SciPy sparse matrix, in CSR form."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        if value.ndim != 2 or value.dtype.kind not in "biuf":
+            raise ValueError(f"a sparse {name} must be a matrix of real numbers, got {value.shape} of {value.dtype}")
+        self.name, self.values, self.shape, self.in_place_type = name, value.tocsr(), value.shape, SPARSE
+        self.values.check_format(full_check=True)
+        self._starts, self._columns = (
+            np.ascontiguousarray(a, np.int64) for a in (self.values.indptr, self.values.indices)
+        )
+        self._entries = self.values.data
+
+    def take(self, rows: slice | np.ndarray) -> np.ndarray:
+        """The rows' sums, which show whether they are finite."""
+        return np.asarray(self.values[rows].sum(axis=1))
+
+    def supply(self, inputs: dict[str, int], name: str, stretch: "Stretch", dtype: np.dtype) -> np.ndarray:
+        self._entries = np.ascontiguousarray(self._entries, dtype)
+        inputs[name], inputs[f"{name} columns"] = self._entries.ctypes.data, self._columns.ctypes.data
+        inputs[f"{name} starts"] = self._starts[stretch.start if stretch.order is None else 0 :].ctypes.data
+        inputs[f"{name} order"] = 0 if stretch.order is None else stretch.order[stretch.start :].ctypes.data
+        return self._entries
+
+
+def input_rows(x: Any, shape: tuple[int, ...]) -> Rows:
+    """A network's input."""
+    return (SparseRows if hasattr(x, "tocsr") else Rows)(x, "x").expect_samples_of(shape)
 
 
 def read_batch(plan: Plan, name: str, shape: tuple[int, ...], source_type: str | None) -> Tensor:
     """Adds the call that shuffles and converts each step's rows into the workspace."""
-    batch = plan.tensor(shape)
-    source, order, block = (
-        plan.external(name, source_type),
-        plan.external(f"{name} order", np.int64),
-        plan.rows(1, batch.size),
+    order, first = plan.external(f"{name} order", np.int64), STEP * plan.batch
+    if source_type == SPARSE:
+        starts, columns = (plan.external(f"{name} {part}", np.int64) for part in ("starts", "columns"))
+        return SparseBatch(
+            plan.external(name), shape, sparse.SparseRows(starts, columns, plan.external(name), order, first)
+        )
+    batch, source = plan.tensor(shape), plan.external(name, source_type)
+    block = plan.rows(1, batch.size)
+    block.call(
+        copying.gather, source, order, first + block.sample + block.first, block.of(batch), block.count, batch.size
     )
-    first = STEP * plan.batch + block.sample + block.first
-    block.call(copying.gather, source, order, first, block.of(batch), block.count, batch.size)
     return batch
 
 

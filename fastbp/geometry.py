@@ -126,6 +126,9 @@ class Convolution:
     def taps(self) -> int:
         return self.window.y.kernel * self.window.x.kernel
 
+    def paddings(self) -> list[tuple[int, int]]:
+        return [(axis.before, axis.after) for axis in (self.window.y, self.window.x)]
+
     @property
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.window.channels == self.filters

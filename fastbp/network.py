@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from fastbp import files, parts
 from fastbp.checks import float_type, sample_shape, whole_number
-from fastbp.data import Rows, Stretch, read_batch, write_batch
+from fastbp.data import SPARSE, Rows, Stretch, input_rows, read_batch, write_batch
 from fastbp.engine import Engine, Pace
 from fastbp.gradient_guard import explain, guard_gradients
 from fastbp.layers.base import Layer, Shape
@@ -29,6 +29,8 @@ class _Tape(NamedTuple):
     program: Program
     trainable: tuple[str, ...]
     revision: int
+    inputs: dict[str, int]
+    sparse_x: Rows | None  # backward reads it where it lies; dense input is in the workspace
 
 
 class Network:
@@ -48,6 +50,15 @@ class Network:
     ) -> None:
         self._build(layers, input_shape, dtype, threads)
         self.engine.model.initialise(np.random.default_rng(seed and whole_number(seed, "seed", 0, math.inf)))
+
+    @classmethod
+    def blank(
+        cls, layers: Sequence[Layer], input_shape: Any, dtype: DTypeLike, threads: int | None = None
+    ) -> "Network":
+        """A network whose arrays are all zero, for those who are about to load their own."""
+        network = cls.__new__(cls)
+        network._build(layers, input_shape, dtype, threads)
+        return network
 
     def _build(self, layers: Sequence[Layer], input_shape: Any, dtype: DTypeLike, threads: int | None) -> None:
         self.layers = layer_list(layers, "layers")
@@ -70,27 +81,29 @@ class Network:
 
     def predict(self, x: ArrayLike) -> np.ndarray:
         """Outputs in inference mode, for any number of rows."""
-        engine, rows = self.engine, Rows(x, "x").expect_samples_of(self.input_shape)
+        engine, rows = self.engine, input_rows(x, self.input_shape)
         outputs, held = np.empty((len(rows), *self.output_shape), self.dtype), math.prod(self.input_shape)
         with engine.lock:
             for start, batch, steps in self._pace.runs(len(rows), engine.inference_rows, held):
                 inputs = {"outputs": outputs[start:].ctypes.data}
-                _alive = Stretch(start, batch * steps).supply(inputs, "x", rows, self.dtype)
+                _alive = rows.supply(inputs, "x", Stretch(start, batch * steps), self.dtype)
                 self._program(batch, rows, training=False).run(engine.workspace, inputs, steps=steps)
         return outputs
 
     def forward(self, x: ArrayLike) -> np.ndarray:
         """Outputs in training mode, keeping what `backward` needs."""
-        engine, rows = self.engine, Rows(x, "x").expect_samples_of(self.input_shape)
+        engine, rows = self.engine, input_rows(x, self.input_shape)
+        if is_sparse := rows.in_place_type == SPARSE:
+            rows = input_rows(rows.values.copy(), self.input_shape)
         if not len(rows):
             raise ValueError("x has no rows to train on")
         outputs = np.empty((len(rows), *self.output_shape), self.dtype)
         inputs = {"outputs": outputs.ctypes.data}
-        _alive = Stretch(0, len(rows)).supply(inputs, "x", rows, self.dtype)
+        _alive = rows.supply(inputs, "x", Stretch(0, len(rows)), self.dtype)
         with engine.lock:
             self._tape, program = None, self._program(len(rows), rows, training=True)
             self._run(program, inputs, "main")
-            self._tape = _Tape(program, engine.model.trainable, engine.revision)
+            self._tape = _Tape(program, engine.model.trainable, engine.revision, inputs, rows if is_sparse else None)
         return outputs
 
     def backward(self, grad_output: ArrayLike, input_gradient: bool = True) -> np.ndarray | None:
@@ -103,10 +116,12 @@ class Network:
                 raise ValueError(
                     f"expected grad_output with forward's {self._tape.program.plan.batch} rows, got {len(rows)}"
                 )
+            if input_gradient and "backward" not in self._tape.program.plan.sections:
+                raise ValueError("sparse input has no gradient: pass input_gradient=False")
             delta = np.ascontiguousarray(rows.take(slice(None)), self.dtype)
             dx = np.empty((len(rows) if input_gradient else 0, *self.input_shape), self.dtype)
             engine.with_gradients = None
-            inputs = {"delta": delta.ctypes.data, "dx": dx.ctypes.data}
+            inputs = self._tape.inputs | {"delta": delta.ctypes.data, "dx": dx.ctypes.data}
             self._run(self._tape.program, inputs, "backward" if input_gradient else "backward to weights")
             engine.with_gradients = self._tape.trainable
         return dx if input_gradient else None
@@ -123,11 +138,12 @@ class Network:
         def build() -> Program:
             plan = engine.plan(batch)
             tracer = Tracer(plan, model, training)
-            output, backward = tracer.chain(model.nodes, read_batch(plan, "x", model.input_shape, x.in_place_type))
+            output, backward = tracer.network(x.in_place_type)
             write_batch(plan, "outputs", output)
             plan.barrier()
             tracer.commit()
-            for section, gate in {"backward": NOTHING, "backward to weights": None}.items() if training else ():
+            sections = {"backward to weights": None} | ({} if x.in_place_type == SPARSE else {"backward": NOTHING})
+            for section, gate in sections.items() if training else ():
                 plan.section(section)
                 dx = backward(read_batch(plan, "delta", model.output_shape, None), gate)
                 if gate:

@@ -8,14 +8,15 @@ import numpy as np
 
 
 class Part:
-    """A dataclass of settings. Public subclasses in fastbp are saved by their settings, all else by name."""
+    """A dataclass of settings. Those that fastbp exports are saved by their settings, all else by name."""
 
     built_in: ClassVar[dict[str, type["Part"]]] = {}
     saved_by_name: ClassVar[bool] = False
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith("fastbp.") and not cls.saved_by_name and not cls.__name__.startswith("_"):
+        is_ours = cls.__module__.startswith(("fastbp.layers.", "fastbp.training."))
+        if is_ours and not cls.saved_by_name and not cls.__name__.startswith("_"):
             Part.built_in[cls.__name__] = cls
 
     def settings(self) -> dict[str, Any]:
@@ -23,6 +24,8 @@ class Part:
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "Part":
+        if not dataclasses.is_dataclass(cls):
+            raise TypeError("it is only a base class")
         return cls(**settings)
 
     def _settle(self, **settings: Any) -> None:

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fastbp.data import SPARSE, read_batch
 from fastbp.kernels import copying
 from fastbp.kernels.activations import Elementwise
 from fastbp.layers.activations import ElementwiseLayer, ReLU
 from fastbp.layers.base import Backward, Shape
+from fastbp.layers.linear import Dense
 from fastbp.layers.pooling import MaxPool2d
 from fastbp.model import Model, Node, walk
 from fastbp.passes.elementwise import NOTHING, Epilogue, activate, hadamard
@@ -33,6 +35,15 @@ class Tracer:
 
     def _label(self, node: Node, phase: str) -> None:
         self.plan.label = Label(node.title, phase)
+
+    def network(self, source_type: str | None) -> tuple[Tensor, Backward]:
+        """As `chain`, for all the layers, on the input "x"."""
+        nodes, self.plan.label = self.model.nodes, Label("input", "forward")
+        if source_type == SPARSE and not (
+            nodes and isinstance(nodes[0].layer, Dense) and len(self.model.input_shape) == 1
+        ):
+            raise ValueError("sparse input needs a network that starts with a Dense layer on flat samples")
+        return self.chain(nodes, read_batch(self.plan, "x", self.model.input_shape, source_type))
 
     def chain(self, nodes: Sequence[Node], x: Tensor) -> tuple[Tensor, Backward]:
         """Adds the forward calls. The function that comes with the output adds the backward ones."""

@@ -75,5 +75,5 @@ def run_python(code, timeout=300, **environment):
         cwd=ROOT,
         env={**os.environ, **environment},
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result

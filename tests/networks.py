@@ -50,6 +50,8 @@ LAYERS = [
     (fb.Rescale([1, 2, 3], [0, -1, 1]), (4, 5, 3)),
     (fb.Flatten(), IMAGE),
     (fb.Reshape((-1, 3)), IMAGE),
+    (fb.Flatten(channels_first=True), IMAGE),
+    (fb.Reshape((-1, 21), channels_first=True), IMAGE),
     (fb.Residual([fb.Conv2d(6, 3, padding=1)]), IMAGE),
     (fb.Residual([fb.Dense(4), fb.Tanh()], [fb.Dense(4)]), (9,)),
     (fb.Concat([fb.Conv2d(3, 1), fb.ReLU()], [], [fb.MaxPool2d(3, 1, 1)]), IMAGE),

@@ -81,6 +81,30 @@ def test_fit_is_its_steps_and_trains_on_the_short_batch(data):
     assert fitted.evaluate(batches) == pytest.approx(fitted.evaluate(*data))
 
 
+def test_repeated_steps_notice_every_change(data):
+    (x, y), repeated, fresh = data, make_trainer(), make_trainer()
+    changes = [
+        lambda t: None,
+        lambda t: setattr(t.optimizer, "lr", 0.5),
+        lambda t: setattr(t.optimizer, "weight_decay", 0.5),
+        lambda t: t.net.freeze(0),
+        lambda t: t.net.unfreeze(),
+        lambda t: t.net.predict(np.ones((5000, 5))),
+        lambda t: fb.set_num_threads(2),
+    ]
+    for change in changes:
+        for start in (0, 20, 40):
+            rows = slice(start, start + 20)
+            assert repeated.step(x[rows], y[rows]) == fresh.step(x[rows].tolist(), y[rows].tolist())
+        change(repeated)
+        change(fresh)
+    repeated.step(x[:20], y[:20])
+    with pytest.raises(ValueError, match="a whole label"):
+        repeated.step(x[:20], y[:20] + 1)
+    with pytest.raises(FloatingPointError, match="row 0 of x"):
+        repeated.step(x[:20] * np.nan, y[:20])
+
+
 def test_shuffling_visits_every_row_once_and_keeps_the_same_rows_out(data):
     seen = []
 

@@ -3,12 +3,14 @@
 from fastbp.runtime.compiler import kernel
 from fastbp.simd.bridge import Pointer
 from fastbp.simd.memory import is_null, lanes, load, load_like, splat, store
+from fastbp.simd.system import do_not_unroll
 
 
 @kernel
 def fill_zeros(target: Pointer, count: int) -> None:
     for i in range(0, count, lanes(target)):
         store(target + i, splat(0, target), count - i)
+        do_not_unroll()
 
 
 @kernel
@@ -16,6 +18,7 @@ def copy(source: Pointer, target: Pointer, count: int) -> None:
     """target[i] = source[i], converted to the target's type."""
     for i in range(0, count, lanes(target)):
         store(target + i, load_like(splat(0, target), source + i, count - i), count - i)
+        do_not_unroll()
 
 
 @kernel

@@ -23,6 +23,16 @@ class Axis(NamedTuple):
     dilation: int = 1
     before: int = 0
 
+    @property
+    def reach(self) -> int:
+        """How much of the padded axis the windows cover."""
+        return (self.out - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def after(self) -> int:
+        """The padding that the last window needs; negative if it leaves inputs uncovered."""
+        return self.reach - self.before - self.size
+
 
 class Window(NamedTuple):
     """A kernel that slides over images of (y.size, x.size, channels)."""

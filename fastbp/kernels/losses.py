@@ -10,7 +10,7 @@ from fastbp.kernels.rowwise import shifted_exponentials
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.runner import Fault, report_fault
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
-from fastbp.simd.functions import clip, lane_sum, log, sigmoid, softplus, where
+from fastbp.simd.functions import at_most, clip, exp, lane_sum, log, sigmoid, softplus, where
 from fastbp.simd.memory import cast, is_null, lane_numbers, lanes, load, splat, store
 from fastbp.simd.values import Static
 
@@ -65,10 +65,12 @@ def target_vector(targets: Pointer, is_label: int, row: int, j: int, size: int) 
 
 
 @kernel
-def cross_entropy(rows: Rows, targets: Pointer, is_label: int, smoothing: float, weighting: Weighting) -> None:
+def cross_entropy(
+    rows: Rows, targets: Pointer, is_label: int, smoothing: float, ceiling: float, weighting: Weighting
+) -> None:
     """term = Σⱼ uⱼ·(log Σ exp z − zⱼ) and ∂z = softmax(z)·Σ u − u, where u = class weight · smoothed target.
 
-    Targets are (count,) labels or (count, size) probabilities.
+    Targets are (count,) labels or (count, size) probabilities. A term over `ceiling` is reported as that.
     """
     size, total, share = rows.size, rows.total[0] if rows.resumed else 0.0, inverse(weighting.total[0])
     keep, spread = 1 - smoothing, smoothing / size
@@ -81,7 +83,7 @@ def cross_entropy(rows: Rows, targets: Pointer, is_label: int, smoothing: float,
             mass += u
             term += where(u == 0, u * log_sum, u * (log_sum - (load(z + j, size - j) - largest)))  # z may be −∞
         weight = row_weight(weighting, i)
-        total += weight * lane_sum(term)
+        total += weight * (ceiling if lane_sum(term) > ceiling else lane_sum(term))
         softmax_scale = lane_sum(mass) / exponentials
         for j in range(0, size, lanes(z)):
             u = (target_vector(targets, is_label, i, j, size) * keep + spread) * load(weighting.columns + j, size - j)
@@ -91,12 +93,15 @@ def cross_entropy(rows: Rows, targets: Pointer, is_label: int, smoothing: float,
 
 @dataclass(frozen=True)
 class Criterion(Static):
-    """A loss on single numbers. `setting` is Huber's δ, or the weight of positives."""
+    """A loss on single numbers. `setting` is Huber's δ, the weight of positives, or a factor on the term alone."""
 
     name: str
 
 
 SQUARED, ABSOLUTE, HUBER, LOGISTIC = map(Criterion, ("squared", "absolute", "huber", "logistic"))
+HALF_SQUARED, CAPPED_LOGISTIC, POISSON = map(
+    Criterion, ("half squared", "capped logistic", "poisson")
+)  # scikit-learn's
 
 
 @formula
@@ -109,6 +114,12 @@ def term_and_slope(criterion: Criterion, z: Vector, y: Vector, setting: Vector) 
     if criterion == HUBER:
         slope = clip(error, -setting, setting)
         return slope * (error - 0.5 * slope), slope
+    if criterion == HALF_SQUARED:
+        return 0.5 * setting * error * error, error
+    if criterion == POISSON:
+        return where(y > 0, y * (log(y) - z), 0) - y + exp(z), exp(z) - y
+    if criterion == CAPPED_LOGISTIC:
+        return at_most(softplus(where(y > 0, -z, z)), -math.log(np.finfo(z.dtype).eps)), sigmoid(z) - y
     return setting * y * softplus(-z) + (1 - y) * softplus(z), (1 - y) * sigmoid(z) - setting * y * sigmoid(-z)
 
 

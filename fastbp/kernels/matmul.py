@@ -5,6 +5,7 @@ padded image (where row p starts, plus where kernel offset and channel q lies fr
 swapped, the transpose of either. So neither φ(x) nor a transpose is ever stored.
 """
 
+import itertools
 import operator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from fastbp.simd.memory import (
     store_tile,
     strided,
     transposed,
+    unless_null,
     zeros,
 )
 from fastbp.simd.system import do_not_unroll
@@ -84,7 +86,7 @@ class Sizes(NamedTuple):
 class Finish(NamedTuple):
     """What happens to sums on their way out of the registers: f(C + bias), or C ⊙ f(saved) if there is `saved`."""
 
-    bias: Pointer = None  # one for each column
+    bias: Pointer = None  # one for each column; null costs a branch, and None a kernel of its own
     function: Elementwise | None = None
     saved: Pointer = None  # laid out as C
 
@@ -106,6 +108,12 @@ def fetch_ahead(a: Left, row: Index, k: Index) -> None:
 
 
 @formula
+def fetch_tile(shape: Shape, base: Pointer, rows: tuple[Index, ...]) -> None:
+    for row, column in itertools.product(rows, range(0, shape.width, 64 // base.dtype.itemsize)):
+        prefetch(base + row + column)
+
+
+@formula
 def plus_tile(sums: Vector, base: Pointer, rows: tuple[Index, ...], count: Index) -> Vector:
     return combine_with(sums, operator.add, base, rows, count)
 
@@ -116,7 +124,7 @@ def finished(
 ) -> Vector:
     """The bias and activation, or the Hadamard step, of a tile from this column, whose rows go to start + rows[i]."""
     if finish.bias is not None:
-        sums += load_like(sums, finish.bias + column, count)
+        sums = unless_null(finish.bias, sums, lambda: sums + load_like(sums, finish.bias + column, count))
     if finish.saved is None or (slope := finish.function) is None:
         return apply(finish.function, sums)
     return combine_with(sums, lambda delta, saved: times_slope(delta, slope, saved), finish.saved + start, rows, count)
@@ -134,8 +142,12 @@ def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Fi
                 bottom = min(top + size.depth_block, size.depth)
                 for row in range(0, size.rows, shape.rows):
                     a_rows = look_up(shape, a.rows, row, size.rows)
+                    c_rows = look_up(shape, c.rows, row, size.rows)
                     for left in range(first, min(first + size.column_block, size.columns), shape.width):
                         b_row = b.data + (group * b.step + top * b.stride + left * b.spread)
+                        start, count = group * c.step + left, size.columns - left
+                        if bottom - top >= 32:  # long enough for C's tile to arrive
+                            fetch_tile(shape, c.data + start, c_rows)
                         sums = zeros(shape, c.data)
                         for k in range(top, bottom):
                             a_column = a.data + (group * a.step + offset_of(a.columns, k))
@@ -143,8 +155,6 @@ def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Fi
                             b_row += b.stride
                             fetch_ahead(a, group * a.step + a_rows[-1], k)
                             do_not_unroll()  # unrolled, LLVM runs out of registers and keeps sums in memory
-                        c_rows = look_up(shape, c.rows, row, size.rows)
-                        start, count = group * c.step + left, size.columns - left
                         if c.accumulate or top:
                             sums = plus_tile(sums, c.data + start, c_rows, count)
                         if bottom == size.depth:

@@ -70,12 +70,23 @@ def sgd(update: Update, velocity: Pointer, momentum: float, dampening: float, ne
 
 @kernel
 def adam(
-    update: Update, first: Pointer, second: Pointer, beta1: float, beta2: float, eps: float, shrink: float
+    update: Update,
+    first: Pointer,
+    second: Pointer,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    corrects_eps: int,
+    shrink: float,
 ) -> None:
     """m and v average g and g²; w = w·(1 − rate·shrink) − rate·m̂ / (√v̂ + ε), with hats correcting their bias."""
     factor, t = clip_factor(update), float(update.steps[0] - update.missed + 1)
     root = math.sqrt(1 - beta2**t)
-    rate, floor, kept = update.rate[0] * root / (1 - beta1**t), eps * root, 1 - update.rate[0] * shrink
+    rate, floor, kept = (
+        update.rate[0] * root / (1 - beta1**t),
+        eps * (root if corrects_eps else 1),
+        1 - update.rate[0] * shrink,
+    )
     for i in range(0, update.count, lanes(update.weights)):
         w, g = weight_and_gradient(update, i, factor)
         m, v = load(first + i) * beta1 + g * (1 - beta1), load(second + i) * beta2 + g * g * (1 - beta2)
@@ -103,3 +114,23 @@ def rmsprop(
             g += load(velocity + i) * momentum
             store(velocity + i, g)
         store(update.weights + i, w - g * rate)
+
+
+@kernel
+def add_penalty(
+    weights: Pointer, gradients: Pointer, count: int, alpha: float, result: Pointer, total: Pointer
+) -> None:
+    """g += α·w / S and total = Σ w², where S = result[1] is the batch's total weight."""
+    squares, scale = cast(splat(0, weights), total), alpha / result[1] if result[1] else 0.0
+    for i in range(0, count, lanes(weights)):
+        w = load(weights + i)
+        store(gradients + i, load(gradients + i) + w * scale)
+        squares += cast(w * w, total)
+    total[0] = lane_sum(squares)
+
+
+@kernel
+def settle_penalty(squares: Pointer, count: int, alpha: float, result: Pointer) -> None:
+    """Adds α·Σ w² / 2S to the loss, result[0]."""
+    for index in range(count if result[1] else 0):
+        result[0] += 0.5 * alpha * squares[index * NORM_STRIDE] / result[1]

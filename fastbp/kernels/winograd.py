@@ -32,6 +32,9 @@ class Transform(Static):
     def inputs(self) -> int:
         return len(self.matrix[0])
 
+    def transposed(self) -> "Transform":
+        return Transform(tuple(zip(*self.matrix, strict=True)))
+
 
 class Image(NamedTuple):
     """image[n, y, x, c] = data[((n·y.size + y)·x.size + x)·stride + c], covered by y.out × x.out tiles."""

@@ -8,7 +8,7 @@ from fastbp.checks import flag, per_axis, whole_number
 from fastbp.geometry import Convolution, Padding, Sizes, Sliding
 from fastbp.kernels.im2row import Axis, Window
 from fastbp.layers.base import Layer, Parameter, Shape, Site, Traced
-from fastbp.passes import convolution
+from fastbp.passes import convolution, sparse
 from fastbp.passes.elementwise import Epilogue
 from fastbp.passes.reductions import bias_gradient
 from fastbp.runtime.symbols import Tensor
@@ -38,9 +38,15 @@ class _Linear(Layer):
         def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
             if db := site.gradient("bias"):
                 bias_gradient(plan, delta, db)
-            return convolution.backward(plan, conv, delta, w, gate, x, site.gradient("weight"))
+            if not isinstance(x, sparse.SparseBatch):
+                return convolution.backward(plan, conv, delta, w, gate, x, site.gradient("weight"))
+            if dw := site.gradient("weight"):
+                sparse.weight_gradient(plan, x, delta, dw)
+            return x
 
         epilogue = Epilogue(site.weight("bias") if self.bias else None, site.activation)
+        if isinstance(x, sparse.SparseBatch):
+            return Traced(sparse.forward(plan, x, w, conv.filters, epilogue), backward)
         return Traced(convolution.forward(plan, conv, x, w, epilogue), backward)
 
 

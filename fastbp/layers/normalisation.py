@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class BatchNorm(Layer):
     affine: bool = True
 
     applies_activation = True
+    uses_batch: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         self._settle(eps=real_number(self.eps, "eps", 0), momentum=real_number(self.momentum, "momentum", 0, 1))
@@ -47,7 +49,7 @@ class BatchNorm(Layer):
 
     def forward(self, site: Site, x: Tensor) -> Traced:
         plan, channels, rows = site.plan, x.channels, site.plan.batch * x.pixels
-        from_batch = site.training and not site.frozen and rows > 1
+        from_batch = self.uses_batch and site.training and not site.frozen and rows > 1
         moments, parts, running = Shares(plan, 2 * channels + 1, np.float64), 0, plan.buffer(2 * channels)
         if from_batch:
             block = plan.pixels(x, least=batch_norm.BLOCK_ROWS)

@@ -103,6 +103,14 @@ class AvgPool2d(_Pool, _Resampling):
         return AxisWeights(axis.size, axis.out, outputs, positions[inside], 1 / counted.sum(axis=1)[outputs])
 
 
+def average_corrections(layer: AvgPool2d, shape: Shape) -> np.ndarray:
+    """For each output position, the factor from a mean over the whole zero-padded window to this layer's mean."""
+    factors = np.ones(())
+    for along, kernel in zip(layer.weights(shape), layer.sliding.kernel, strict=True):
+        factors = np.multiply.outer(factors, kernel * along.weights[np.searchsorted(along.outputs, range(along.out))])
+    return factors
+
+
 class AvgPool1d(AvgPool2d):
     """(L, C) → (OL, C)"""
 

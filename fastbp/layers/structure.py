@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from fastbp.checks import whole_number
+from fastbp.checks import flag, whole_number
 from fastbp.kernels import copying
 from fastbp.layers.base import Layer, Shape, Site, Traced
 from fastbp.passes.elementwise import NOTHING, Epilogue, activate, hadamard
+from fastbp.passes.transposing import transpose_samples
 from fastbp.runtime.symbols import Tensor
 
 
@@ -24,13 +25,25 @@ def layer_list(layers: object, name: str) -> tuple[Layer, ...]:
 
 @dataclass(frozen=True)
 class Flatten(Layer):
-    """(…) → (n,), in channels-last order."""
+    """(…) → (n,), in channels-last order or, with `channels_first`, in the order that PyTorch would give."""
+
+    channels_first: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        flag(self.channels_first, "channels_first")
 
     def output_shape(self, shape: Shape, *branch_shapes: Shape) -> Shape:
         return (math.prod(shape),)
 
     def forward(self, site: Site, x: Tensor) -> Traced:
-        return Traced(x, None)
+        if not self.channels_first:
+            return Traced(x, None)
+        plan, shape = site.plan, self.output_shape(x.shape)
+
+        def reorder(tensor: Tensor, channels: int, new_channels: int) -> Tensor:
+            return transpose_samples(plan, transpose_samples(plan, tensor, x.size // channels), new_channels)
+
+        return Traced(reorder(x, x.channels, shape[-1]), lambda delta, _: reorder(delta, shape[-1], x.channels))
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Reshape(Flatten):
     shape: Sequence[int]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         sizes = self.shape if isinstance(self.shape, tuple | list) else [self.shape]
         self._settle(shape=tuple(whole_number(size, "shape", least=-1) for size in sizes))
         if not self.shape or 0 in self.shape or self.shape.count(-1) > 1:

@@ -17,11 +17,15 @@ POINTS: dict[int, list[float]] = {
 
 
 class Matrices(NamedTuple):
-    image: Transform  # Bᵀ
+    """The transforms along one axis."""
+
+    source: Transform  # Bᵀ
     filter: Transform  # G
     result: Transform  # Aᵀ
-    result_adjoint: Transform  # A
-    filter_adjoint: Transform  # Gᵀ, upside down: backward works with flipped filters
+
+    def adjoint(self) -> "Matrices":
+        """From δ to the gradients of the overlapping input tiles."""
+        return Matrices(self.result.transposed(), self.filter, self.source.transposed())
 
 
 def _powers(points: list[float], count: int) -> np.ndarray:
@@ -37,5 +41,4 @@ def matrices(tile: int, taps: int) -> Matrices:
     image = np.array([np.pad(row, (0, tile - len(row))) for row in vanishing])
     scales = [polynomial.polyval(point, row) for point, row in zip(points, vanishing, strict=False)]
     filters, results = _powers(points, taps) / np.array([*scales, 1])[:, None], _powers(points, tile - taps + 1)
-    arrays = image, filters, results.T, results, filters.T[::-1]
-    return Matrices(*(Transform(tuple(map(tuple, array.tolist()))) for array in arrays))
+    return Matrices(*(Transform(tuple(map(tuple, array.tolist()))) for array in (image, filters, results.T)))

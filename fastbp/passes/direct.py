@@ -29,20 +29,15 @@ def scatter(plan: Plan, rows: Tensor, window: Window, x: Tensor) -> None:
     block.call(im2row.col2im, rows.at(block.sample), x.at(block.sample), window, block.first, block.count)
 
 
-def _reach(axis: Axis) -> int:
-    """How much of the padded axis the windows cover."""
-    return (axis.out - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
-
-
 def _is_padded(axis: Axis) -> bool:
-    return axis.before != 0 or _reach(axis) > axis.size
+    return axis.before != 0 or axis.after > 0
 
 
 def _with_padding(plan: Plan, x: Tensor, window: Window) -> Tensor:
     """The image that the windows cover. A padded image is φ(x) for a window one line high and as wide as it is."""
     if not (_is_padded(window.y) or _is_padded(window.x)):
         return x.reshape((window.y.size, window.x.size, window.channels))
-    height, width = _reach(window.y), _reach(window.x)
+    height, width = window.y.reach, window.x.reach
     lines = Axis(window.y.size, height, before=window.y.before)
     whole_line = Axis(window.x.size, 1, width, before=window.x.before)
     return gather(plan, x, Window(lines, whole_line, window.channels)).reshape((height, width, window.channels))
@@ -59,7 +54,7 @@ def _view(conv: Convolution, image: Tensor, rows: list[np.ndarray], taps: list[n
 def _patches(plan: Plan, conv: Convolution, x: Tensor) -> View:
     """φ(x) as a view. It is stored only where a padded copy of the image would be no smaller."""
     window, axes = conv.window, conv.window[:2]
-    if any(map(_is_padded, axes)) and conv.positions * conv.taps <= math.prod(map(_reach, axes)):
+    if any(map(_is_padded, axes)) and conv.positions * conv.taps <= window.y.reach * window.x.reach:
         rows = gather(plan, x, window).reshape((conv.positions, conv.taps, window.channels))
         return _view(conv, rows, [steps(conv.positions), steps(1)], [steps(1), steps(conv.taps)])
     positions, taps = [steps(a.out, a.stride) for a in axes], [steps(a.kernel, a.dilation) for a in axes]

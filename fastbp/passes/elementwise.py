@@ -7,7 +7,7 @@ import numpy as np
 from fastbp.kernels import activations, batch_norm, copying, matmul
 from fastbp.kernels.activations import Elementwise
 from fastbp.runtime.plan import Block, Plan
-from fastbp.runtime.symbols import Reference, Tensor
+from fastbp.runtime.symbols import Reference, Tensor, null
 from fastbp.simd.bridge import Index
 
 
@@ -23,9 +23,9 @@ class Epilogue:
     def bodies(self) -> tuple[str, ...]:
         return ("hadamard",) if self.saved else ("activate",) if self.function else ()
 
-    def finish(self, sample: Index = 0, column: Index = 0) -> matmul.Finish:
+    def finish(self, dtype: np.dtype, sample: Index = 0, column: Index = 0) -> matmul.Finish:
         """For a kernel whose output pointer is at this sample and column."""
-        bias = self.bias + column if self.bias else None
+        bias = self.bias + column if self.bias else null(dtype)
         return matmul.Finish(bias, self.function, self.saved and self.saved.at(sample) + column)
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fastbp.kernels import matmul
-from fastbp.kernels.matmul import Finish, Left, Packing, Result, Right, Sizes
-from fastbp.passes.elementwise import Epilogue
+from fastbp.kernels import matmul, sums
+from fastbp.kernels.matmul import Left, Packing, Result, Right, Sizes
+from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place
 from fastbp.passes.reductions import LINE, Shares, padded
 from fastbp.runtime.plan import Block, Plan
 from fastbp.runtime.symbols import Reference, Tensor, reference
@@ -121,35 +121,74 @@ def blocked(plan: Plan, tile: Shape, groups: int, rows: Index, columns: Index, d
     return Sizes(groups, rows, columns, depth, depth_block, panels * tile.width)
 
 
-def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
-    """C = epilogue(A·W)"""
-    rows, depth, columns = plan.batch * len(a.rows), weights.total_depth, weights.columns
-    tile = choose_tile(plan.dtype, rows, columns, a.depthwise)
-    row_flops, step = 2 * weights.groups * depth * columns, columns if weights.groups > 1 else 0
+class _Product:
+    """C = epilogue(A·W), by one of three schedules."""
 
-    def multiply(block: Block, b: Right, samples: int, row: Index, column: Index, size: Sizes, flops: int) -> None:
+    def __init__(self, plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
+        self.plan, self.a, self.weights, self.c, self.epilogue = plan, a, weights, c, epilogue
+        self.rows, self.depth, self.columns = plan.batch * len(a.rows), weights.total_depth, weights.columns
+        self.tile = choose_tile(plan.dtype, self.rows, self.columns, a.depthwise)
+        self.flops = 2 * weights.groups * self.rows * self.depth * self.columns
+
+    def _multiply(
+        self, block: Block, b: Right, samples: int, row: Index, column: Index, size: Sizes, flops: float
+    ) -> None:
+        a, c, step = self.a, self.c, self.columns if self.weights.groups > 1 else 0
         left = Left(a.tensor.at(block.sample), reference(a.row_table(samples)) + row, a.columns, a.channels)
         result = Result(c.tensor.at(block.sample) + column, reference(c.row_table(samples)) + row, step)
-        finish = epilogue.finish(block.sample, column)
-        block.call(matmul.multiply, tile, left, b, result, size, finish, flops=flops, fused=epilogue.bodies)
+        finish, fused = self.epilogue.finish(self.plan.dtype, block.sample, column), self.epilogue.bodies
+        block.call(matmul.multiply, self.tile, left, b, result, size, finish, flops=flops, fused=fused)
 
-    is_large = depth * columns * plan.dtype.itemsize > CPU.block_bytes
-    if is_large and weights.groups == 1 and not a.depthwise and 4 * depth * columns > plan.batch * a.tensor.size:
-        chunk = blocked(plan, tile, 1, rows, columns, depth, depth).column_block
-        for block, own in plan.split_both(columns, tile.width, chunk, rows):
-            b = weights.pack_whole(block, plan.scratch(block.capacity * depth), tile.width)
-            size = blocked(plan, tile, 1, len(own), block.count, depth, depth)
-            multiply(block, b, plan.batch, own.start, block.first, size, len(own) * row_flops)
-    else:
-        if weights.packed_size(tile.width) * plan.dtype.itemsize <= PRIVATE_BYTES:
-            b = weights.pack_whole(
-                plan.each_part(columns), Shares(plan, weights.packed_size(tile.width)).own, tile.width
-            )
+    def by_rows(self) -> None:
+        """Each part takes its own samples through all of W."""
+        plan, weights, width, per_sample = self.plan, self.weights, self.tile.width, len(self.a.rows)
+        if weights.packed_size(width) * plan.dtype.itemsize <= PRIVATE_BYTES:
+            b = weights.pack_whole(plan.each_part(self.columns), Shares(plan, weights.packed_size(width)).own, width)
         else:
-            b = weights.pack_shared(plan, plan.before(columns, tile.width), tile.width)
-        block = plan.rows(len(a.rows), math.ceil((a.tensor.size + c.tensor.size) / len(a.rows)), LEAST_ROWS)
-        size = blocked(plan, tile, weights.groups, block.count, columns, depth, depth)
-        multiply(block, b, block.samples, block.first, 0, size, rows * row_flops)
+            b = weights.pack_shared(plan, plan.before(self.columns, width), width)
+        block = plan.rows(per_sample, math.ceil((self.a.tensor.size + self.c.tensor.size) / per_sample), LEAST_ROWS)
+        size = blocked(plan, self.tile, weights.groups, block.count, self.columns, self.depth, self.depth)
+        self._multiply(block, b, block.samples, block.first, 0, size, self.flops)
+
+    def by_columns(self) -> None:
+        """Each part takes all samples through its own columns of W."""
+        plan, tile, depth = self.plan, self.tile, self.depth
+        chunk = blocked(plan, tile, 1, self.rows, self.columns, depth, depth).column_block
+        for block, own in plan.split_both(self.columns, tile.width, chunk, self.rows):
+            b = self.weights.pack_whole(block, plan.scratch(block.capacity * depth), tile.width)
+            size = blocked(plan, tile, 1, len(own), block.count, depth, depth)
+            self._multiply(block, b, plan.batch, own.start, block.first, size, self.flops * len(own) / self.rows)
+
+    def by_depth(self) -> None:
+        """Each part takes its own rows of W, whose gradient and update are its work too, so they stay in its cache."""
+        plan, a, tile, columns, y = self.plan, self.a, self.tile, self.columns, self.c.tensor
+        block = plan.split(self.depth, LINE, chunk=max(128, CPU.block_bytes // (columns * plan.dtype.itemsize)))
+        b = Right(plan.scratch(block.capacity * padded(columns, tile.width)), tile.width, block.capacity)
+        packing = Packing(1, np.zeros(2, np.int64), block.count, columns, columns, tile.width, block.capacity)
+        block.call(
+            matmul.pack, self.weights.data + block.first * columns, b.data, packing, moved=2 * self.depth * columns
+        )
+        shares = Shares(plan, self.rows * columns)
+        left = Left(a.tensor.data + block.first, a.row_table(plan.batch), steps(block.capacity))
+        result = Result(shares.own, steps(self.rows, columns), 0, block.resumed)
+        size = blocked(plan, tile, 1, self.rows, columns, block.count, block.capacity)
+        block.call(matmul.multiply, tile, left, b, result, size, NOTHING.finish(plan.dtype), flops=self.flops)
+        adding = plan.elements(y)
+        own = adding.of(Tensor(shares.data, y.shape))
+        adding.call(sums.sum_parts, own, shares.stride, block.parts, adding.of(y), adding.count)
+        finish_in_place(plan, y, self.epilogue)
+
+
+def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
+    """C = epilogue(A·W)"""
+    job, size = _Product(plan, a, weights, c, epilogue), weights.total_depth * weights.columns
+    is_plain = len(weights.taps) == 1 and not weights.transposed and not a.taps.any()
+    if weights.groups > 1 or a.depthwise or size * plan.dtype.itemsize <= CPU.block_bytes:
+        job.by_rows()
+    elif is_plain and plan.parts > 1 and 2 * plan.parts * job.rows <= job.depth and job.columns <= 512:
+        job.by_depth()
+    else:
+        (job.by_columns if 4 * size > plan.batch * a.tensor.size else job.by_rows)()
 
 
 def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
@@ -175,7 +214,16 @@ def _gradient_by_samples(plan: Plan, a: View, delta: Tensor, out: Reference) -> 
     right = Right(block.of(delta), filters, 1, columns)
     result = Result(shares.own if plan.parts > 1 else out, steps(rows, filters), columns, block.resumed)
     size = blocked(plan, tile, a.groups, rows, columns, block.count, TRANSPOSED_DEPTH_BLOCK)
-    block.call(matmul.multiply, tile, left, right, result, size, Finish(), flops=2 * plan.batch * delta.size * rows)
+    block.call(
+        matmul.multiply,
+        tile,
+        left,
+        right,
+        result,
+        size,
+        NOTHING.finish(plan.dtype),
+        flops=2 * plan.batch * delta.size * rows,
+    )
     if plan.parts > 1:
         shares.add_up(block.parts, out)
 
@@ -197,4 +245,4 @@ def _gradient_by_channels(plan: Plan, a: View, delta: Tensor, out: Reference) ->
     for index, tap in enumerate(a.taps.tolist()):
         left = Left(strips + tap // a.tensor.channels * LINE, channel_table, pixel_table, 0, AHEAD)
         result = Result(out + (block.first + index * a.channels) * filters, rows)
-        block.call(matmul.multiply, tile, left, right, result, size, Finish(), flops=flops)
+        block.call(matmul.multiply, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)

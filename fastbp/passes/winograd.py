@@ -1,104 +1,38 @@
 """Winograd convolution, in all three passes, for stride 1: 36 products give a 4×4 tile of a 3×3 convolution.
 
 Forward, with ˆ for the transforms, ŷ = x̂·F̂ at each frequency. The input's gradient is the same computation on δ
-with flipped filters, and the filters' gradient is (x, transformed as a result would be)ᵀ·δ̂, which reuses δ̂.
+with transposed filters, and the filters' gradient is x̂ᵀ·δ̂, which reuses δ̂. `tiling.py` has the transforms.
 
 With small filters, a part takes a few tiles through all the steps. With large ones, the whole batch is transformed
 first, and a part takes a few channels through the rest, so that F̂ is never stored whole.
 """
 
-import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from fastbp.geometry import Convolution
 from fastbp.kernels import matmul, sums, winograd
 from fastbp.kernels.im2row import Axis
 from fastbp.kernels.matmul import Finish, Left, Result, Right
 from fastbp.kernels.winograd import Image, Spectrum
-from fastbp.passes.cook_toom import Matrices, matrices
 from fastbp.passes.elementwise import Epilogue
 from fastbp.passes.products import AHEAD, Weights, blocked, choose_tile, steps
 from fastbp.passes.reductions import LINE, Shares, padded
+from fastbp.passes.tiling import Tiling
 from fastbp.runtime.plan import SPAN, Block, Plan
 from fastbp.runtime.symbols import Reference, Tensor
 from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU
 
-# In multiply-adds of the matrix product, for each number in a spectrum.
-IMAGE_COST, FILTER_COST = 8, 16
 CHANNEL_BLOCK = 96
 SPARE_ROWS = max(rows for rows, _ in CPU.tiles) - 1  # after each plane, for the micro-kernel's last tile
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """A convolution whose axes have dilation 1, and its transforms along them."""
-
-    y: Axis
-    x: Axis
-    along_y: Matrices
-    along_x: Matrices
-
-    @property
-    def frequencies(self) -> int:
-        return self.along_y.image.inputs * self.along_x.image.inputs
-
-    def tiles(self, axis: Axis, along: Matrices) -> int:
-        return math.ceil(axis.out / along.result.outputs)
-
-    @property
-    def count(self) -> int:
-        """Tiles in one sample."""
-        return self.tiles(self.y, self.along_y) * self.tiles(self.x, self.along_x)
-
-    def flipped(self) -> "Tiling":
-        """The convolution that takes δ to the input's gradient."""
-        y, x = (Axis(a.out, a.size, a.kernel, before=a.kernel - 1 - a.before) for a in (self.y, self.x))
-        return Tiling(y, x, self.along_y, self.along_x)
-
-    def image(self, tensor: Tensor, is_input: bool, sample: Index, first: Index = 0, channels: Index = None) -> Image:
-        """The input under overlapping tiles, or the output under adjacent ones; or some of their channels."""
-        y, x = (
-            Axis(a.size if is_input else a.out, self.tiles(a, m), stride=m.result.outputs, before=a.before * is_input)
-            for a, m in ((self.y, self.along_y), (self.x, self.along_x))
-        )
-        return Image(tensor.at(sample) + first, y, x, tensor.channels, channels or tensor.channels)
-
-    def filters(self, data: Reference, stride: int, count: Index) -> Image:
-        """Filters as one tile, whose pixels are the taps."""
-        return Image(data, Axis(self.y.kernel, 1), Axis(self.x.kernel, 1), stride, count)
-
-
-def choose(plan: Plan, conv: Convolution) -> Tiling | None:
-    """The tiling with the least work, if it beats the direct product."""
-    y, x, channels = conv.window
-    if y.size == y.out == y.kernel == 1 and x.size % x.dilation == x.out % x.dilation == x.before % x.dilation == 0:
-        # A dilated 1-D convolution is a plain one down the columns of an image `dilation` wide.
-        sizes = x.size // x.dilation, x.out // x.dilation, x.kernel, x.stride, 1, x.before // x.dilation
-        y, x = Axis(*sizes), Axis(x.dilation, x.dilation)
-    if conv.groups > 1 or conv.taps == 1 or any(a.stride > 1 or a.dilation > 1 for a in (y, x)):
-        return None
-    inputs, outputs = padded(channels, CPU.lanes(plan.dtype)), padded(conv.filters, CPU.lanes(plan.dtype))
-
-    def options(axis: Axis, other: Axis) -> list[Matrices]:
-        # Two axes of 8 points would round worse than 1e-5.
-        tiles = [1] if axis.kernel == 1 else [4, 6, 8] if other.kernel == 1 else [4, 6]
-        return [matrices(tile, axis.kernel) for tile in tiles if tile > axis.kernel or tile == 1]
-
-    def cost(tiling: Tiling) -> float:
-        per_tile = channels * outputs + IMAGE_COST * (inputs + outputs)
-        return tiling.frequencies * (plan.batch * tiling.count * per_tile + FILTER_COST * inputs * outputs)
-
-    best = min(
-        (Tiling(y, x, *pair) for pair in itertools.product(options(y, x), options(x, y))), key=cost, default=None
-    )
-    direct_cost = plan.batch * conv.positions * conv.taps * channels * outputs
-    return best if best and min(channels, conv.filters) >= 8 and cost(best) < 0.8 * direct_cost else None
+def _image(tensor: Tensor, cover: tuple[Axis, ...], sample: Index, first: Index = 0, channels: Index = None) -> Image:
+    """A tensor under tiles; or some of its channels."""
+    return Image(tensor.at(sample) + first, cover[0], cover[1], tensor.channels, channels or tensor.channels)
 
 
 def _plane(size: int) -> int:
@@ -121,7 +55,7 @@ class Convolve(NamedTuple):
 
 
 class Correlate(NamedTuple):
-    """out = the gradient of the flipped, transposed filters, if y is that of the output."""
+    """out = the filters' gradient, if the input is δ and y is the convolution's own input."""
 
     y: Tensor
     out: Reference
@@ -137,9 +71,12 @@ class Passes:
         self.gradient_tile = choose_tile(plan.dtype, outputs, inputs)
         self.flops = 2 * tiling.frequencies * self.tiles * inputs * outputs
         filter_bytes = tiling.frequencies * inputs * outputs * plan.dtype.itemsize
-        self.is_large = filter_bytes > 16 * CPU.block_bytes or self.tiles < 12 * plan.parts
+        # Each part sums its own gradient spectrum, which is only worth it if that is small, or there are few parts.
+        limit = 64 if plan.parts <= 2 and self.tiles >= 96 * plan.parts else 16 if plan.parts <= 16 else 4
+        has_own_copy = filter_bytes <= limit * CPU.block_bytes
+        self.is_large = not (has_own_copy and self.tiles >= 12 * plan.parts)
         tile_bytes = tiling.frequencies * (inputs + outputs) * plan.dtype.itemsize
-        self.block_tiles = max(48 if filter_bytes > CPU.block_bytes else 24, CPU.block_bytes // tile_bytes)
+        self.block_tiles = max(48, CPU.block_bytes // tile_bytes)
 
     def _spectrum(self, allocate: Callable[[int], Reference], tiles: int, channels: int) -> Spectrum:
         stride = padded(channels, CPU.lanes(self.plan.dtype))
@@ -151,14 +88,14 @@ class Passes:
         return Spectrum(allocate(self.tiling.frequencies * plane), plane, stride)
 
     def _transform(self, block: Block, name: str, image: Image, out: Spectrum, first: Index, count: Index) -> None:
-        y, x = getattr(self.tiling.along_y, name), getattr(self.tiling.along_x, name)
+        y, x = self.tiling.transforms(name, transposed=name == "result")
         padding = np.zeros(1 if name == "filter" else image.x.size * image.stride, self.plan.dtype)
         block.call(winograd.to_spectrum, y, x, image, padding, out, first, count)
 
     def _whole_spectrum(self, x: Tensor) -> Spectrum:
         spectrum, block = self._spectrum(self.plan.buffer, self.tiles, self.inputs), self.plan.split(self.tiles)
         own = spectrum._replace(data=spectrum.data + block.first * spectrum.stride)
-        self._transform(block, "image", self.tiling.image(x, True, 0), own, block.first, block.count)
+        self._transform(block, "source", _image(x, self.tiling.source, 0), own, block.first, block.count)
         return spectrum
 
     def _filter_spectrum(self, block: Block, weights: Weights, out: Reference, plane: int) -> None:
@@ -180,14 +117,14 @@ class Passes:
         size = blocked(plan, self.tile, tiling.frequencies, tiles.count, y.channels, self.inputs, self.inputs)
         flops = self.flops * (tiles.count / self.tiles if self.is_large else 1)
         block.call(matmul.multiply, self.tile, left, filters, result, size, Finish(), flops=flops)
-        transforms = tiling.along_y.result, tiling.along_x.result
+        transforms = tiling.transforms("result")
         block.call(winograd.from_spectrum, *transforms, products, y, finish, tiles.first, tiles.count, fused=fused)
 
     def _correlate(self, block: Block, x: Spectrum, y: Image, tiles: Tiles, out: Spectrum, accumulate: Index) -> None:
         """out[frequency] = ŷᵀ·x̂, of (y's channels, inputs)"""
         channels = block.capacity if self.is_large else self.outputs
         spectrum, tile = self._spectrum(self.plan.scratch, tiles.capacity, channels), self.gradient_tile
-        self._transform(block, "result_adjoint", y, spectrum, tiles.first, tiles.count)
+        self._transform(block, "result", y, spectrum, tiles.first, tiles.count)
         left = Left(spectrum.data, 1, spectrum.stride, spectrum.plane, AHEAD)
         result = Result(out.data, self.inputs, out.plane, accumulate)
         size = blocked(self.plan, tile, self.tiling.frequencies, y.channels, self.inputs, tiles.count, tiles.capacity)
@@ -195,7 +132,7 @@ class Passes:
         block.call(matmul.multiply, tile, left, right, result, size, Finish(), flops=self.flops)
 
     def _filter_gradient(self, block: Block, spectrum: Spectrum, out: Reference, count: Index) -> None:
-        transforms = self.tiling.along_y.filter_adjoint, self.tiling.along_x.filter_adjoint
+        transforms = self.tiling.gradient_transforms()
         filters = self.tiling.filters(out, self.inputs * self.outputs, count)
         block.call(winograd.from_spectrum, *transforms, spectrum, filters, Finish(), 0, 1)
 
@@ -214,13 +151,13 @@ class Passes:
         for block in plan.blocks(tiling.count, self.block_tiles):
             tiles = Tiles(block.first, block.count, block.capacity)
             spectrum = self._spectrum(plan.scratch, block.capacity, self.inputs)
-            self._transform(block, "image", tiling.image(x, True, block.sample), spectrum, block.first, block.count)
+            self._transform(block, "source", _image(x, tiling.source, block.sample), spectrum, block.first, block.count)
             if correlation:
-                image = tiling.image(correlation.y, False, block.sample)
+                image = _image(correlation.y, tiling.partner, block.sample)
                 self._correlate(block, spectrum, image, tiles, Spectrum(shares.own, share_plane, 0), block.resumed)
             if convolution:
-                image, epilogue = tiling.image(convolution.y, False, block.sample), convolution.epilogue
-                finish = epilogue.finish(block.sample)
+                image, epilogue = _image(convolution.y, tiling.target, block.sample), convolution.epilogue
+                finish = epilogue.finish(plan.dtype, block.sample)
                 self._convolve(block, spectrum, filters, image, finish, tiles, epilogue.bodies)
         if correlation:
             parts, block = block.parts, plan.after(self.inputs * self.outputs, LINE, chunk=64 * LINE)
@@ -238,7 +175,7 @@ class Passes:
         plan, tiling, spectrum = self.plan, self.tiling, self._whole_spectrum(x)
         if correlation:
             block = plan.split(self.outputs, LINE, CHANNEL_BLOCK)
-            image = tiling.image(correlation.y, False, 0, block.first, block.count)
+            image = _image(correlation.y, tiling.partner, 0, block.first, block.count)
             total = self._planes(plan.scratch, block.capacity, self.inputs)
             self._correlate(block, spectrum, image, Tiles(0, self.tiles, self.tiles), total, 0)
             self._filter_gradient(block, total, correlation.out + block.first * self.inputs, block.count * self.inputs)
@@ -248,6 +185,6 @@ class Passes:
                 filters = Right(plan.scratch(tiling.frequencies * plane), self.tile.width, self.inputs, plane)
                 self._filter_spectrum(block, convolution.weights, filters.data, plane)
                 rows = spectrum._replace(data=spectrum.data + own.start * spectrum.stride)
-                image = tiling.image(convolution.y, False, 0, block.first, block.count)
-                finish, tiles = epilogue.finish(0, block.first), Tiles(own.start, len(own), len(own))
+                image = _image(convolution.y, tiling.target, 0, block.first, block.count)
+                finish, tiles = epilogue.finish(plan.dtype, 0, block.first), Tiles(own.start, len(own), len(own))
                 self._convolve(block, rows, filters, image, finish, tiles, epilogue.bodies)

@@ -75,15 +75,21 @@ class Segment:
         self._table_words = array.array("q", map(threads.as_word, leaves[: len(tables)]))
         self._shared = array.array("q", [0]) * (runner.CLAIMS + (parts + 1) * runner.LINE)
 
-    def run(self, inputs: array.array, first_step: int, steps: int, ticks: int) -> tuple[int, int]:
-        """Returns the code and the step of a fault, or zeros."""
-        shared = self._shared[:]
+    def launcher(self, inputs: array.array, first_step: int, steps: int, ticks: int) -> Callable[[], tuple[int, int]]:
+        """A function that runs the phases on what `inputs` then holds. It returns a fault's code and step, or zeros."""
+        shared, cleared = self._shared[:], self._shared
         inputs[SHARED - WORKSPACE] = shared_address = shared.buffer_info()[0]
         words = self._table_words + array.array(
             "q", (first_step, steps, shared_address, ticks, inputs.buffer_info()[0])
         )
-        threads.launch_words(runner.run_workers, LAUNCH, (self._work, *words.buffer_info(), self.parts), self.parts)
-        return shared[runner.FAULT], shared[runner.FAULT + 1]
+        arguments = array.array("q", (self._work, *words.buffer_info(), self.parts))
+
+        def launch(_alive: object = (words, inputs)) -> tuple[int, int]:
+            shared[:] = cleared
+            threads.launch_words(runner.run_workers, LAUNCH, arguments, self.parts)
+            return shared[runner.FAULT], shared[runner.FAULT + 1]
+
+        return launch
 
 
 class Program:
@@ -92,7 +98,7 @@ class Program:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._offsets, self.workspace_size = layout.place(plan)
-        self._slots = {name: index - WORKSPACE for name, index in plan.inputs.items()}
+        self.slots = {name: index - WORKSPACE for name, index in plan.inputs.items()}
         self._no_inputs = array.array("q", [0]) * (VARIABLES - WORKSPACE)
         self._sections: dict[str, list[Segment | PythonCall]] = {}
 
@@ -124,6 +130,14 @@ class Program:
         start, dtype = self._resolve(tensor.data).constant, tensor.data.dtype
         return np.ndarray((self.plan.batch, *tensor.shape), dtype, workspace.memory, start)
 
+    def variables(self, workspace: Workspace, inputs: Mapping[str, int]) -> array.array:
+        workspace.reserve(self.workspace_size)
+        values = self._no_inputs[:]
+        values[0] = workspace.address
+        for name, slot in self.slots.items():
+            values[slot] = inputs.get(name, 0)
+        return values
+
     def run(
         self,
         workspace: Workspace,
@@ -134,19 +148,16 @@ class Program:
         ticks: Mapping[Segment, np.ndarray] | None = None,
     ) -> None:
         """Runs a section `steps` times. `inputs` holds numbers and addresses, whose arrays the caller keeps alive."""
-        workspace.reserve(self.workspace_size)
-        values = self._no_inputs[:]
-        values[0] = workspace.address
-        for name, slot in self._slots.items():
-            values[slot] = inputs.get(name, 0)
-        segments = self.segments(section)
+        values, segments = self.variables(workspace, inputs), self.segments(section)
         at_once = steps if len(segments) == 1 else 1
         for step in range(0, steps, at_once):
             for segment in segments:
                 if isinstance(segment, PythonCall):
                     segment.function(context, step, *(self.view(workspace, tensor) for tensor in segment.tensors))
                     continue
-                code, faulty_step = segment.run(values, step, at_once, ticks[segment].ctypes.data if ticks else 0)
+                code, faulty_step = segment.launcher(
+                    values, step, at_once, ticks[segment].ctypes.data if ticks else 0
+                )()
                 if code:
                     raise Stopped(self.plan.faults[code - 1], faulty_step)
 

@@ -36,7 +36,7 @@ else:
     _yield = ctypes.CDLL(None).sched_yield
 YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value
 
-# The workers share these words, each far enough from the next to have its own cache line; one for each part's claims follows them.
+# The workers share these words, each in a cache line of its own. One for each part's claims follows them.
 LINE = 16
 FINISHED, FAULT, CLAIMS = 0, LINE, 2 * LINE
 
@@ -123,7 +123,7 @@ def share(items: int, part: Index, parts: int) -> tuple[int, int]:
     return first, items * (part + 1) // parts - first
 
 
-@kernel
+@njit(inline="always", **OPTIONS)  # or it would be compiled twice
 def run_part(tables: Tables, phase: int, part: int, variables: Pointer, arguments: Pointer, ticks: Pointer) -> None:
     for loop_index in range(tables.phases[phase], tables.phases[phase + 1]):
         loop = loop_row(tables, loop_index)

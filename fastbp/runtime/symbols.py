@@ -73,7 +73,7 @@ def null(dtype: Any) -> Reference:
     return Reference(Affine({}), np.dtype(dtype))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tensor:
     """A contiguous batch of samples."""
 

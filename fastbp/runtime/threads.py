@@ -6,7 +6,7 @@ import math
 import os
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -92,19 +92,18 @@ def _entry(function: Callable[..., None], description: tuple[Any, ...], parallel
     return prototype(None, ctypes.c_void_p)(entry_address(function, description, parallel))
 
 
-def launch_words(function: Callable[..., None], description: tuple[Any, ...], words: Sequence[int], parts: int) -> None:
-    packed = array.array("q", words)
+def launch_words(function: Callable[..., None], description: tuple[Any, ...], words: array.array, parts: int) -> None:
     if parts > 1 and _pool.acquire(blocking=False):
         try:
-            _entry(function, description, True)(packed.buffer_info()[0])
+            _entry(function, description, True)(words.buffer_info()[0])
         finally:
             _pool.release()
     else:
-        _entry(function, description, False)(packed.buffer_info()[0])
+        _entry(function, description, False)(words.buffer_info()[0])
 
 
 def launch(function: Callable[..., None], *arguments: Any, parts: int) -> None:
     """Calls an `@njit(parallel=True)` kernel with these arguments and then `parts`."""
     leaves: list[Any] = []
     description = flatten((*arguments, parts), leaves)
-    launch_words(function, description, [as_word(leaf) for leaf in leaves], parts)
+    launch_words(function, description, array.array("q", map(as_word, leaves)), parts)

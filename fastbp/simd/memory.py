@@ -270,3 +270,8 @@ def inside_or(position: Index, size: Index, inside: Pointer, outside: Pointer) -
 @formula
 def is_null(pointer: Pointer) -> Index:
     return Scalar(cgutils.is_null(BUILDER.get(), pointer.value), np.dtype(bool))
+
+
+def unless_null(pointer: Pointer, tile: Tile, compute: Callable[[], Tile]) -> Tile:
+    """`compute()`, or `tile` if the pointer is null."""
+    return Tile(_either(is_null(pointer).value, lambda: tile.vectors, lambda: compute().vectors), tile.dtype, tile.rows)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbp.checks import real_number
-from fastbp.data import Rows
+from fastbp.data import Rows, input_rows
 from fastbp.network import Network
 from fastbp.training.losses import Loss, Targets
 
@@ -20,7 +20,7 @@ class Examples(NamedTuple):
 
     @staticmethod
     def checked(net: Network, loss: Loss, x: Any, y: Any, sample_weight: Any = None) -> "Examples":
-        rows = Rows(x, "x").expect_samples_of(net.input_shape)
+        rows = input_rows(x, net.input_shape)
         if not rows.shape[0]:
             raise ValueError("x has no rows")
         return Examples(rows, loss.targets(y, sample_weight, rows.shape[0], net.output_shape))

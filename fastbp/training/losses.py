@@ -14,6 +14,7 @@ from fastbp.data import Rows, Stretch, read_batch, write_batch
 from fastbp.engine import parts_for
 from fastbp.kernels import losses
 from fastbp.layers.base import Shape
+from fastbp.model import Model
 from fastbp.parts import Part
 from fastbp.passes.reductions import Shares
 from fastbp.runtime.plan import STEP, Block, Label, Plan
@@ -39,8 +40,8 @@ class Targets(NamedTuple):
     layout: Layout
 
     def supply(self, inputs: dict[str, int], stretch: Stretch, dtype: np.dtype) -> tuple[Any, Any]:
-        weights = self.weights is not None and stretch.supply(inputs, "weights", self.weights, dtype)
-        return stretch.supply(inputs, "y", self.y, dtype), weights
+        weights = self.weights is not None and self.weights.supply(inputs, "weights", stretch, dtype)
+        return self.y.supply(inputs, "y", stretch, dtype), weights
 
 
 class Loss(Part):
@@ -58,7 +59,7 @@ class Loss(Part):
         program = _program(self, len(rows), shape, dtype, rows.in_place_type, targets.layout, parts)
         result, gradient, stretch = np.empty(2), np.empty(rows.shape, dtype), Stretch(0, len(rows))
         inputs = {"losses": result.ctypes.data, "gradient": gradient.ctypes.data}
-        _alive = stretch.supply(inputs, "z", rows, dtype), targets.supply(inputs, stretch, dtype)
+        _alive = rows.supply(inputs, "z", stretch, dtype), targets.supply(inputs, stretch, dtype)
         try:
             program.run(thread_workspace(), inputs)
         except Stopped as stop:
@@ -71,7 +72,7 @@ class Loss(Part):
         for given in (rows, weights):
             if given is not None and len(given) != count:
                 raise ValueError(f"expected {given.name} to have {count} rows, one for each sample, got {len(given)}")
-        target_shape = self._check_targets(rows, shape)
+        target_shape = self.check_targets(rows, shape)
         if weights is None:
             return Targets(rows, None, Layout(target_shape, rows.in_place_type, 0, None))
         weights.expect_samples_of(() if weights.has_samples_of(()) else shape[:-1] or (1,))
@@ -79,7 +80,7 @@ class Loss(Part):
         layout = Layout(target_shape, rows.in_place_type, math.prod(weights.shape[1:]), weights.in_place_type)
         return Targets(rows, weights, layout)
 
-    def _check_targets(self, y: Rows, shape: Shape) -> Shape:
+    def check_targets(self, y: Rows, shape: Shape) -> Shape:
         """Returns the shape of one sample's targets."""
         y.expect_samples_of(shape)
         return shape
@@ -97,16 +98,19 @@ class Loss(Part):
             read_batch(plan, "weights", (layout.weight_count,), layout.weight_type) if layout.weight_count else None
         )
         gradient, totals = plan.tensor(z.shape), Shares(plan, 1, np.float64)
-        block, weighting = self._trace(plan, _Site(z, y, weights, gradient, totals.own))
+        block, weighting = self._trace(plan, LossSite(z, y, weights, gradient, totals.own))
         result, fault = plan.external("losses", np.float64) + STEP * 2, plan.fault(BAD_LOSS)
         plan.after(1).call(losses.settle_loss, totals.data, totals.stride, block.parts, weighting.total, result, fault)
         return gradient
 
-    def _trace(self, plan: Plan, site: "_Site") -> tuple[Block, losses.Weighting]:
+    def trace_penalty(self, plan: Plan, model: Model) -> None:
+        """After backward, adds the calls for any term that depends on the weights themselves."""
+
+    def _trace(self, plan: Plan, site: "LossSite") -> tuple[Block, losses.Weighting]:
         raise NotImplementedError
 
 
-class _Site(NamedTuple):
+class LossSite(NamedTuple):
     z: Tensor
     y: Tensor
     weights: Tensor | None
@@ -161,7 +165,7 @@ class CrossEntropy(Loss):
         self._settle(weight=None if self.weight is None else real_numbers(self.weight, "weight", least=0))
         self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
 
-    def _check_targets(self, y: Rows, shape: Shape) -> Shape:
+    def check_targets(self, y: Rows, shape: Shape) -> Shape:
         classes = shape[-1]
         if classes == 1:
             raise ValueError(
@@ -180,19 +184,32 @@ class CrossEntropy(Loss):
             y.expect(lambda v: (v >= 0) & (v < classes) & (v == np.floor(v)), f"a whole label from 0 to {classes - 1}")
         return *shape[:-1], 1
 
-    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+    def _ceiling(self, dtype: np.dtype) -> float:
+        return math.inf
+
+    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
         classes, is_label = site.z.channels, site.y.channels == 1
         weights = per_channel(1 if self.weight is None else self.weight, "weight", classes)
         block, rows, weighting = site.rows(plan, classes, 1, weights, by_label=is_label and self.weight is not None)
-        block.call(losses.cross_entropy, rows, block.of(site.y), is_label, self.label_smoothing, weighting)
+        block.call(
+            losses.cross_entropy,
+            rows,
+            block.of(site.y),
+            is_label,
+            self.label_smoothing,
+            self._ceiling(plan.dtype),
+            weighting,
+        )
         return block, weighting
 
 
-class _ElementwiseLoss(Loss):
+class ElementwiseLoss(Loss):
+    averages_outputs: ClassVar[bool] = True  # or else sums them
+
     def _trace_criterion(
         self,
         plan: Plan,
-        site: _Site,
+        site: LossSite,
         criterion: losses.Criterion,
         setting: Any = 0,
         weight: Any = 1,
@@ -203,13 +220,13 @@ class _ElementwiseLoss(Loss):
             np.resize(per_channel(value, name, site.z.channels), size).astype(plan.dtype)
             for name, value in (("pos_weight", setting), ("weight", weight))
         )
-        block, rows, weighting = site.rows(plan, size, size, weights)
+        block, rows, weighting = site.rows(plan, size, size if self.averages_outputs else 1, weights)
         block.call(losses.elementwise_loss, rows, block.of(site.y), criterion, settings, smoothing, weighting)
         return block, weighting
 
 
 @dataclass(frozen=True)
-class BinaryCrossEntropy(_ElementwiseLoss):
+class BinaryCrossEntropy(ElementwiseLoss):
     """−pos_weight·y·log σ(z) − (1 − y)·log(1 − σ(z)), on logits. The weights are one number, or one an output."""
 
     weight: Sequence[float] | float = 1.0
@@ -225,35 +242,35 @@ class BinaryCrossEntropy(_ElementwiseLoss):
             )
         self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
 
-    def _check_targets(self, y: Rows, shape: Shape) -> Shape:
+    def check_targets(self, y: Rows, shape: Shape) -> Shape:
         y.expect_samples_of(shape).expect(_is_probability, "a target from 0 to 1")
         return shape
 
     def hits(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
         return (output > 0) == (y.reshape(output.shape) > 0.5)
 
-    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
         return self._trace_criterion(plan, site, losses.LOGISTIC, self.pos_weight, self.weight, self.label_smoothing)
 
 
 @dataclass(frozen=True)
-class MSE(_ElementwiseLoss):
+class MSE(ElementwiseLoss):
     """(z − y)²"""
 
-    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
         return self._trace_criterion(plan, site, losses.SQUARED)
 
 
 @dataclass(frozen=True)
-class MAE(_ElementwiseLoss):
+class MAE(ElementwiseLoss):
     """|z − y|"""
 
-    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
         return self._trace_criterion(plan, site, losses.ABSOLUTE)
 
 
 @dataclass(frozen=True)
-class Huber(_ElementwiseLoss):
+class Huber(ElementwiseLoss):
     """(z − y)² / 2 within `delta` of the target, and linear beyond."""
 
     delta: float = 1.0
@@ -261,5 +278,5 @@ class Huber(_ElementwiseLoss):
     def __post_init__(self) -> None:
         self._settle(delta=real_number(self.delta, "delta", 0, strict="least"))
 
-    def _trace(self, plan: Plan, site: _Site) -> tuple[Block, losses.Weighting]:
+    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
         return self._trace_criterion(plan, site, losses.HUBER, self.delta)

@@ -24,6 +24,12 @@ class OptimizerState:
         self._since = 0
         self.revision = 0  # of `_missed` and `_active`
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickled arrays may be read-only or shared, as joblib's are, and kernels write without asking."""
+        vars(self).update(state, moments={}, steps=np.array(state["steps"]))
+        for name, values in state["moments"].items():
+            self.moment(name).array(values.shape)[:] = values
+
     def moment(self, name: str) -> Reference:
         if name not in self.moments:
             self.moments[name] = aligned_zeros(self.size, self.dtype)

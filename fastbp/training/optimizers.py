@@ -4,7 +4,7 @@ import array
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -62,12 +62,13 @@ class Optimizer(Part):
     schedule: Schedule | None = None
 
     def __post_init__(self) -> None:
+        self.revision: object  # a new one whenever a setting changes
         self._states: WeakKeyDictionary[Network, OptimizerState] = WeakKeyDictionary()
 
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self)[name] = CHECKS[name](value, name) if name in CHECKS else value
         if name not in ("lr", "schedule"):  # the other settings are built into plans
-            vars(self)["_revision"] = object()
+            vars(self)["revision"] = object()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_states": dict(self._states)}
@@ -84,12 +85,16 @@ class Optimizer(Part):
         """For the coming steps on these parameters: what identifies their plan, and their learning rates."""
         state = self.state(net)
         state.activate(names)
+        rates = array.array(
+            "d", [self.rate(state, step) for step in range(steps)] if self.schedule else [self.lr] * steps
+        )
+        return (self.revision, state, state.revision), rates
+
+    def rate(self, state: OptimizerState, ahead: int = 0) -> float:
+        """The learning rate of the next step, or of one further ahead."""
         if self.schedule is None:
-            rates = array.array("d", (self.lr,)) * steps
-        else:
-            factors = map(self.schedule, range(state.steps[0], state.steps[0] + steps))
-            rates = array.array("d", [self.lr * real_number(factor, "the schedule's factor", 0) for factor in factors])
-        return (vars(self)["_revision"], state, state.revision), rates
+            return self.lr
+        return self.lr * real_number(self.schedule(int(state.steps[0]) + ahead), "the schedule's factor", 0)
 
     def step(self, net: Network, gradients: Mapping[str, ArrayLike] | None = None) -> None:
         """Applies the gradients of the network's last `backward`, or the caller's own."""
@@ -173,9 +178,13 @@ class Adam(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0.0
 
+    corrects_eps: ClassVar[bool] = True  # whether ε is added after the second moment's bias is corrected
+
     def _update(self, block: Block, update: updates.Update, moment: Moment) -> None:
         moments, shrink = (moment("mean", True), moment("mean_square", True)), self.weight_decay - update.decay
-        block.call(updates.adam, update, *moments, *self.betas, self.eps, shrink, moved=block.loop.items * 7)
+        block.call(
+            updates.adam, update, *moments, *self.betas, self.eps, self.corrects_eps, shrink, moved=block.loop.items * 7
+        )
 
 
 @dataclass(eq=False)

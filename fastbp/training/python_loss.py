@@ -30,7 +30,7 @@ class PythonLoss(Loss):
 
     saved_by_name = True
 
-    def _check_targets(self, y: Rows, shape: Shape) -> Shape:
+    def check_targets(self, y: Rows, shape: Shape) -> Shape:
         return y.shape[1:]
 
     def trace(self, plan: Plan, z: Tensor, layout: Layout) -> Tensor:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from fastbp.data import Stretch, read_batch, write_batch
+from fastbp.data import Stretch, write_batch
 from fastbp.engine import Pace
 from fastbp.gradient_guard import explain
 from fastbp.network import Network
-from fastbp.runtime.plan import Label
 from fastbp.runtime.program import Program, Recent, Segment, Stopped
 from fastbp.runtime.symbols import reference
 from fastbp.tracing import Tracer
@@ -32,13 +31,14 @@ class Steps:
 
     def _build(self, examples: Examples, batch: int, keeps_outputs: bool) -> Program:
         model, plan = self.net.engine.model, self.net.engine.plan(batch)
-        tracer, plan.label = Tracer(plan, model, training=self.optimizer is not None), Label("input", "forward")
-        output, backward = tracer.chain(model.nodes, read_batch(plan, "x", model.input_shape, examples.x.in_place_type))
+        tracer = Tracer(plan, model, training=self.optimizer is not None)
+        output, backward = tracer.network(examples.x.in_place_type)
         if keeps_outputs:
             write_batch(plan, "outputs", output)
         delta = self.loss.trace(plan, output, examples.targets.layout)
         if self.optimizer:
             backward(delta, None)
+            self.loss.trace_penalty(plan, model)
             self.optimizer.trace(
                 plan, model, self.optimizer.state(self.net), model.trainable, reference(model.gradients)
             )
@@ -68,7 +68,7 @@ class Steps:
         engine, dtype = self.net.engine, self.net.engine.model.dtype
         stretch, losses = Stretch(start, batch * steps, examples.order), array.array("d", (0, 0)) * steps
         inputs = {"losses": losses.buffer_info()[0], "outputs": 0 if outputs is None else outputs.ctypes.data}
-        _alive = stretch.supply(inputs, "x", examples.x, dtype), examples.targets.supply(inputs, stretch, dtype)
+        _alive = examples.x.supply(inputs, "x", stretch, dtype), examples.targets.supply(inputs, stretch, dtype)
         context = isinstance(self.loss, PythonLoss) and RunContext(examples.targets.y.take(stretch.rows), losses)
         with engine.lock:
             program, rates = self.program(examples, batch, steps, outputs is not None)

@@ -23,6 +23,7 @@ from fastbp.training.losses import Loss
 from fastbp.training.metrics import Metric, Metrics, Tally, named_metrics
 from fastbp.training.optimizers import Optimizer
 from fastbp.training.python_loss import LossFunction, PythonLoss
+from fastbp.training.repeat import RepeatedStep
 from fastbp.training.schedules import ReduceLROnPlateau
 from fastbp.training.steps import Steps
 
@@ -45,6 +46,7 @@ class Trainer:
             raise ValueError(f"{type(loss).__name__} takes logits: remove the network's final {type(last).__name__}")
         self._loss, self._optimizer = loss, optimizer
         self.training_steps, self._evaluation_steps = Steps(net, traced, optimizer), Steps(net, traced, None)
+        self._repeated = RepeatedStep(self.training_steps, optimizer)
         self.epochs = 0  # completed, over all calls of fit
 
     @property
@@ -62,8 +64,13 @@ class Trainer:
     def step(self, x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """One update. Returns the mean loss before it."""
         steps = self.training_steps
-        examples = Examples.checked(steps.net, steps.loss, x, y, sample_weight)
-        return steps.run(examples, 0, examples.size, 1)[0]
+        with steps.net.engine.lock:
+            if sample_weight is not None or (loss := self._repeated.step(x, y)) is None:
+                examples = Examples.checked(steps.net, steps.loss, x, y, sample_weight)
+                loss = steps.run(examples, 0, examples.size, 1)[0]
+                if sample_weight is None:
+                    self._repeated.remember(x, y, examples)
+        return loss
 
     def evaluate(
         self, x: Any, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None, metrics: Metrics = ()

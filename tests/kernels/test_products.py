@@ -130,6 +130,24 @@ def test_strided_convolution_with_large_filters(rng, dtype, threads):
     check_convolution(rng, dtype, (3, 9, 10, 131), (3, 3), 149, stride=(2, 2), padding=((1, 1), (1, 1)))
 
 
+@pytest.mark.parametrize("threads", [1, 3, 32])
+@pytest.mark.parametrize(
+    ("x_shape", "kernel", "filters", "stride", "padding"),
+    [((32, 84, 85, 4), (8, 8), 32, 4, 0), ((12, 21, 22, 33), (4, 4), 65, 2, 1), ((6, 41, 40, 24), (7, 7), 64, 2, 3)],
+)
+def test_strided_winograd(rng, dtype, x_shape, kernel, filters, stride, padding, threads):
+    fb.set_num_threads(threads)
+    calls = kernels_of([fb.Conv2d(filters, kernel, stride, padding)], x_shape[1:], x_shape[0])
+    assert {"forward", "backward"} <= {call[1] for call in calls if call[2] == "winograd"}
+    check_convolution(rng, dtype, x_shape, kernel, filters, stride=(stride, stride), padding=[(padding, padding)] * 2)
+
+
+@pytest.mark.parametrize("filters", [1, 2, 3, 6])
+def test_few_filters(rng, dtype, filters):
+    check_convolution(rng, dtype, (3, 9, 24, 2), (3, 5), filters, padding=((1, 1), (2, 2)))
+    check_convolution(rng, dtype, (3, 9, 29, 1), (2, 7), filters, stride=(1, 2))
+
+
 @given(slidings(pooling=True), st.integers(1, 4), channel_counts, seeds)
 def test_max_pool(dtype, case, batch, channels, seed):
     (size, kernel, sliding), rng = case, np.random.default_rng(seed)

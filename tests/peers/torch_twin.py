@@ -61,6 +61,9 @@ class TorchTwin:
                 return F.layer_norm(x, x.shape[-1:], w, b, layer.eps)
             case fb.Rescale():
                 return x * torch.tensor(layer.scale, dtype=x.dtype) + torch.tensor(layer.offset, dtype=x.dtype)
+            case fb.Flatten(channels_first=True):
+                *positions, channels = getattr(layer, "shape", [-1])
+                return x.movedim(-1, 1).reshape(len(x), channels, *positions).movedim(1, -1)
             case fb.Reshape():
                 return x.reshape(len(x), *layer.shape)
             case fb.Flatten():

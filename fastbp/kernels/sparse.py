@@ -1,0 +1,51 @@
+"""The two products of a dense layer whose input is a sparse matrix in CSR form."""
+
+from typing import NamedTuple
+
+from fastbp.kernels.copying import fill_zeros
+from fastbp.kernels.matmul import Finish, finished
+from fastbp.runtime.compiler import kernel
+from fastbp.simd.bridge import Index, Pointer
+from fastbp.simd.memory import is_null, lanes, load, load_like, store, zeros
+from fastbp.simd.values import Shape
+
+
+class SparseRows(NamedTuple):
+    """Row i is row order[first + i] of the matrix, or row first + i if `order` is null."""
+
+    starts: Pointer
+    columns: Pointer
+    values: Pointer
+    order: Pointer
+    first: Index
+
+
+@kernel
+def entries(a: SparseRows, i: int) -> tuple[int, int]:
+    row = a.first + i if is_null(a.order) else a.order[a.first + i]
+    return a.starts[row], a.starts[row + 1]
+
+
+@kernel
+def sparse_product(shape: Shape, a: SparseRows, w: Pointer, z: Pointer, finish: Finish, rows: int, units: int) -> None:
+    """z = finish(A·W), for W of (features, units). W's rows are read in whole tiles."""
+    for i in range(rows):
+        start, stop = entries(a, i)
+        for j in range(0, units, shape.width):
+            sums = zeros(shape, z)
+            for entry in range(start, stop):
+                sums += load_like(sums, w + (a.columns[entry] * units + j)) * a.values[entry]
+            store(z + (i * units + j), finished(sums, finish, j, 0, (0,), units - j), units - j)
+
+
+@kernel
+def sparse_gradient(a: SparseRows, delta: Pointer, dw: Pointer, rows: int, units: int, first: int, count: int) -> None:
+    """∂W = Aᵀ·δ, for `count` features from `first` on. Parts that take different features never race."""
+    fill_zeros(dw + first * units, count * units)
+    for i in range(rows):
+        start, stop = entries(a, i)
+        for entry in range(start, stop):
+            target = dw + a.columns[entry] * units
+            for j in range(0, units if 0 <= a.columns[entry] - first < count else 0, lanes(dw)):
+                term = load(delta + (i * units + j), units - j) * a.values[entry]
+                store(target + j, load(target + j, units - j) + term, units - j)
