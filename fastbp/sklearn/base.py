@@ -1,0 +1,268 @@
+"""What the classifier and the regressor share: from scikit-learn's parameters and attributes to a trainer, and back."""
+
+import copy
+import inspect
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import train_test_split
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+import fastbp as fb
+from fastbp.layers.base import Layer
+from fastbp.sklearn import solvers
+from fastbp.sklearn.objectives import GradientsOnly, UncorrectedAdam, objective
+from fastbp.sklearn.settings import check_settings
+from fastbp.training.datasets import Examples
+from fastbp.training.optimizers import Optimizer
+
+ACTIVATIONS: dict[str, list[Layer]] = {
+    "identity": [],
+    "logistic": [fb.Sigmoid()],
+    "tanh": [fb.Tanh()],
+    "relu": [fb.ReLU()],
+}
+INPUT = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+
+
+def _weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    given = np.full(rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (rows,):
+        raise ValueError(f"expected sample_weight of shape {(rows,)}, got {weights.shape}")
+    if not weights.any():
+        raise ValueError("sample_weight is zero for all samples: at least one weight must be non-zero")
+    return weights
+
+
+@dataclass(eq=False, repr=False)
+class Architecture:
+    """The parameters that may be passed by position."""
+
+    hidden_layer_sizes: Any = (100,)
+    activation: str = "relu"
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class BaseMLP(Architecture, BaseEstimator):
+    """`coefs_` and `intercepts_` are the model. They are copied into the network whenever it is used."""
+
+    solver: str = "adam"
+    alpha: float = 1e-4
+    batch_size: int | str = "auto"
+    learning_rate: str = "constant"
+    learning_rate_init: float = 1e-3
+    power_t: float = 0.5
+    max_iter: int = 200
+    shuffle: bool = True
+    random_state: Any = None
+    tol: float = 1e-4
+    verbose: int = False
+    warm_start: bool = False
+    momentum: float = 0.9
+    nesterovs_momentum: bool = True
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+    n_iter_no_change: float = 10
+    max_fun: int = 15000
+    dropout: float = 0.0
+    scoring: Any = None
+    n_jobs: int | None = None
+
+    peer: ClassVar[Any]  # scikit-learn's own class
+
+    def _targets(self, y: Any, reset: bool, incremental: bool) -> np.ndarray:
+        """y as (n, outputs). With `reset`, it learns y's form first."""
+        raise NotImplementedError
+
+    def _output_activation(self) -> str:
+        raise NotImplementedError
+
+    def _decisions(self, outputs: np.ndarray) -> np.ndarray:
+        """What `predict` returns for the network's outputs."""
+        raise NotImplementedError
+
+    def _default_score(self, targets: np.ndarray, outputs: np.ndarray, weights: np.ndarray | None) -> float:
+        raise NotImplementedError
+
+    def _with_class_weights(self, weights: np.ndarray | None, y: np.ndarray, incremental: bool) -> np.ndarray | None:
+        return weights
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Trains the model. A validation set of your own replaces the `validation_fraction` of early stopping."""
+        if (X_val is None) != (y_val is None) or (X_val is None and sample_weight_val is not None):
+            raise ValueError("a validation set needs both X_val and y_val")
+        return self._fit(X, y, sample_weight, None if X_val is None else (X_val, y_val, sample_weight_val), False)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, validation: Any, incremental: bool) -> Self:
+        hidden, rng = check_settings(self.get_params(deep=False)), check_random_state(self.random_state)
+        if self.early_stopping and incremental:
+            raise ValueError("partial_fit does not support early_stopping=True")
+        if validation and self.solver == "lbfgs":
+            raise ValueError('a validation set needs the solver "adam" or "sgd"')
+        reset = not hasattr(self, "coefs_") or not (self.warm_start or incremental)
+        X, y, targets, weights = self._checked(X, y, sample_weight, reset, incremental)
+        validation = validation and self._checked(validation[0], validation[1], validation[2], False, True)
+        if reset:
+            self._initialise([X.shape[1], *hidden, targets.shape[1]], X.dtype, rng)
+        self._prepare_trainer(is_resumed=incremental and not reset, rng=rng)
+        data = X, y, targets, self._with_class_weights(weights, y, incremental)
+        if self.early_stopping and self.solver != "lbfgs" and not validation:
+            data, validation = self._split(data, rng)
+        trainer = self._trainer
+        examples = Examples.checked(trainer.net, trainer.training_steps.loss, data[0], self._for_loss(data[2]), data[3])
+        try:
+            if self.solver == "lbfgs":
+                solvers.lbfgs(self, examples)
+            else:
+                self._start_curves(reset, bool(validation))
+                solvers.descend(self, examples, validation and (lambda: self._validate(*validation)), rng, incremental)
+        finally:
+            self._read_weights()
+        return self
+
+    def _checked(self, X: Any, y: Any, sample_weight: Any, reset: bool, incremental: bool) -> tuple[Any, ...]:
+        X, y = validate_data(self, X, y, reset=reset, multi_output=True, y_numeric=not is_classifier(self), **INPUT)
+        y = y.toarray() if hasattr(y, "toarray") else y
+        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        return X, y, self._targets(y, reset, incremental), _weights(sample_weight, len(y))
+
+    def _for_loss(self, targets: np.ndarray) -> np.ndarray:
+        return targets.argmax(axis=1) if self.out_activation_ == "softmax" else targets.astype(self._trainer.net.dtype)
+
+    def _initialise(self, sizes: list[int], dtype: np.dtype, rng: np.random.RandomState) -> None:
+        """Glorot's rule, for the biases too, with the draws in scikit-learn's order."""
+        self.n_layers_, self.n_outputs_, self.out_activation_ = len(sizes), sizes[-1], self._output_activation()
+        self.coefs_, self.intercepts_, self.t_ = [], [], 0
+        for inputs, outputs in pairwise(sizes):
+            bound = math.sqrt((2 if self.activation == "logistic" else 6) / (inputs + outputs))
+            self.coefs_.append(rng.uniform(-bound, bound, (inputs, outputs)).astype(dtype, copy=False))
+            self.intercepts_.append(rng.uniform(-bound, bound, outputs).astype(dtype, copy=False))
+
+    def _start_curves(self, reset: bool, is_validated: bool) -> None:
+        if reset or not hasattr(self, "loss_curve_"):
+            self.loss_curve_, self._no_improvement_count = list[float](), 0
+            self.validation_scores_: list[float] | None = None
+            self.validation_loss_curve_: list[float] | None = None
+            self.best_validation_score_: float | None = None
+            self.best_loss_: float | None = None
+        if is_validated and self.validation_scores_ is None:
+            self.validation_scores_, self.validation_loss_curve_ = [], []
+        if self.early_stopping:
+            self._best_state = self._trainer.net.state_dict()
+        if self.early_stopping and self.best_validation_score_ is None:
+            self.best_validation_score_ = -math.inf
+        if not self.early_stopping and self.best_loss_ is None:
+            self.best_loss_ = math.inf
+
+    def _split(self, data: tuple[Any, ...], rng: np.random.RandomState) -> list[Any]:
+        stratify = data[2] if is_classifier(self) and self.n_outputs_ == 1 else None
+        options = {"random_state": rng, "test_size": self.validation_fraction, "stratify": stratify}
+        try:
+            halves = train_test_split(np.arange(len(data[1])), **options)
+            if len(halves[1]) < 2:
+                raise ValueError("raise validation_fraction, or give more samples")
+        except ValueError as error:
+            raise ValueError(f"The validation set is too small: {error}") from None
+        return [tuple(None if array is None else array[rows] for array in data) for rows in halves]
+
+    def _validate(self, X: Any, y: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
+        outputs = self._trainer.net.predict(X)
+        loss = self._trainer.training_steps.loss(outputs, self._for_loss(targets), weights)[0]
+        if self.scoring in (None, "loss"):
+            return -loss if self.scoring else self._default_score(targets, outputs, weights), loss
+        self._read_weights()
+        on_arrays = copy.copy(self)
+        on_arrays.__dict__.pop("feature_names_in_", None)
+        options = {} if weights is None else {"sample_weight": weights}
+        return check_scoring(self, self.scoring)(on_arrays, X, y, **options), loss
+
+    def _network(self) -> fb.Network:
+        """A network of the weights' shapes: the trainer's, if it still fits."""
+        layers: list[Layer] = []
+        for weight in self.coefs_[:-1]:
+            layers += [fb.Dense(np.shape(weight)[1]), *ACTIVATIONS[self.activation], fb.Dropout(self.dropout)]
+        layers.append(fb.Dense(np.shape(self.coefs_[-1])[1]))
+        dtype = np.float32 if np.asarray(self.coefs_[0]).dtype == np.float32 else np.float64
+        threads = self.n_jobs and (self.n_jobs if self.n_jobs > 0 else max(1, fb.get_num_threads() + 1 + self.n_jobs))
+        wanted, net = (tuple(layers), (len(self.coefs_[0]),), dtype, threads), getattr(self, "_trainer", None)
+        if net and (net.net.layers, net.net.input_shape, net.net.dtype, net.net.engine.threads) == wanted:
+            return net.net
+        return fb.Network.blank(*wanted)
+
+    def _write_weights(self, net: fb.Network) -> None:
+        arrays = [array for pair in zip(self.coefs_, self.intercepts_, strict=True) for array in pair]
+        net.load_state_dict(dict(zip(net.engine.model.learned, arrays, strict=True)))
+
+    def _read_weights(self) -> None:
+        arrays = list(self._trainer.net.state_dict().values())
+        self.coefs_, self.intercepts_ = arrays[::2], arrays[1::2]
+
+    def _prepare_trainer(self, is_resumed: bool, rng: np.random.RandomState) -> None:
+        old, loss = getattr(self, "_trainer", None), objective(self.out_activation_, float(self.alpha))
+        if not is_resumed:
+            self.__dict__.pop("_trainer", None)  # a shallow copy of this estimator may still use it
+        net, optimizer = self._network(), self._new_optimizer()
+        if is_resumed and old and old.net is net and type(old.optimizer) is type(optimizer):
+            self._trainer: fb.Trainer = old if old.loss == loss else fb.Trainer(net, loss, old.optimizer)
+        else:
+            self._trainer = fb.Trainer(net, loss, optimizer)
+            net.engine.model.random_state[0] = rng.randint(2**31 - 1) if self.dropout else 0
+        self._write_weights(net)
+
+    def _new_optimizer(self) -> Optimizer:
+        if self.solver == "sgd":
+            nesterov = bool(self.nesterovs_momentum and self.momentum)
+            return fb.SGD(self.learning_rate_init, self.momentum, nesterov=nesterov)
+        adam = UncorrectedAdam(self.learning_rate_init, (self.beta_1, self.beta_2), self.epsilon)
+        return adam if self.solver == "adam" else GradientsOnly()
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        """The last layer's outputs, before its activation."""
+        check_is_fitted(self)
+        X, net = validate_data(self, X, reset=False, **INPUT), self._network()
+        with net.engine.lock:
+            self._write_weights(net)
+            return net.predict(X).astype(np.result_type(X.dtype, net.dtype), copy=False)
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._decisions(self._outputs(X))
+
+    def to_sklearn(self) -> Any:
+        """A genuine scikit-learn estimator with these weights, which needs no fastbp."""
+        check_is_fitted(self)
+        twin = self._primed_peer(np.zeros((2, self.n_features_in_)))
+        twin.set_params(**{name: getattr(self, name) for name in inspect.signature(self.peer).parameters})
+        for name in [name for name in vars(twin) if name.endswith("_") or name == "_optimizer"]:
+            delattr(twin, name)  # the primer's
+        vars(twin).update({name: copy.deepcopy(value) for name, value in vars(self).items() if name.endswith("_")})
+        return twin
+
+    def _primed_peer(self, X: np.ndarray) -> Any:
+        """scikit-learn's estimator after one step on X, which is the public way to set up its labels."""
+        raise NotImplementedError

@@ -1,0 +1,316 @@
+"""Reads one node of a TorchDynamo graph as a fastbp layer. Each rule has the signature of PyTorch's function."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+import fastbp as fb
+from fastbp.layers.base import Layer
+
+FIRST, LAST = "second", "last"  # the axis that an operation takes for the channels
+
+
+class Unsupported(Exception):
+    """The message says why."""
+
+
+class _RunningBatchNorm(fb.BatchNorm):
+    """A batch norm in evaluation mode, whose scale and shift may still learn."""
+
+    uses_batch = False
+
+
+@dataclass
+class Operation:
+    inputs: list[Node]
+    layer: Layer | Callable[..., Layer] | None  # with several inputs, a function of the branches; None does nothing
+    channels: str | None = None  # None if any layout will do
+    tensors: dict[str, Node | None] = field(default_factory=dict)
+    is_view: bool = False  # PyTorch may give back its input's memory
+
+
+def example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def name_of(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else node.target.__name__
+
+
+def is_in_place(node: Node) -> bool:
+    name = name_of(node)
+    by_position = name in ("relu", "silu", "elu", "leaky_relu", "dropout") and node.args[-1] is True
+    by_position &= len(node.args) == {"relu": 2, "silu": 2, "dropout": 4}.get(name, 3)
+    by_operator = name == "setitem" or (name.startswith("i") and getattr(node.target, "__module__", "") == "_operator")
+    return (
+        name.endswith("_") or by_position or by_operator or bool(node.kwargs.get("inplace") or node.kwargs.get("out"))
+    )
+
+
+def require(condition: Any, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+def is_fixed(*sizes: Any) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _sizes(value: Any) -> Any:
+    return (
+        value[0]
+        if isinstance(value, tuple | list) and len(value) == 1
+        else tuple(value)
+        if isinstance(value, list)
+        else value
+    )
+
+
+def _spatial(x: Node, axes: int) -> None:
+    require(example(x).ndim == axes + 2, "its input has no batch axis")
+
+
+def _linear(input: Node, weight: Node, bias: Node | None = None) -> Operation:
+    require(
+        example(weight).ndim == 2 and (bias is None or example(bias).shape == example(weight).shape[:1]),
+        "it broadcasts",
+    )
+    return Operation(
+        [input], fb.Dense(example(weight).shape[0], bias is not None), LAST, {"weight": weight, "bias": bias}
+    )
+
+
+def _convolution(
+    input: Node, weight: Node, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+) -> Operation:
+    filters, _, *kernel = example(weight).shape
+    _spatial(input, len(kernel))
+    sizes = map(_sizes, (kernel, stride, padding, dilation))
+    layer = (fb.Conv1d if len(kernel) == 1 else fb.Conv2d)(filters, *sizes, groups, bias is not None)  # type: ignore[call-arg]
+    return Operation([input], layer, FIRST, {"weight": weight, "bias": bias})
+
+
+def _transposed_convolution(
+    input: Node,
+    weight: Node,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Operation:
+    _, filters, *kernel = example(weight).shape
+    _spatial(input, 2)
+    kernel, stride, padding, dilation, extra = map(_sizes, (kernel, stride, padding, dilation, output_padding))
+    layer = fb.ConvTranspose2d(filters * groups, kernel, stride, padding, dilation, groups, bias is not None, extra)
+    return Operation([input], layer, FIRST, {"weight": weight, "bias": bias})
+
+
+def _batch_norm(
+    input: Node,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Operation:
+    require(
+        running_mean is not None and (weight is None) == (bias is None),
+        "it keeps no running statistics, or has no bias",
+    )
+    layer = (fb.BatchNorm if training else _RunningBatchNorm)(eps, momentum, weight is not None)
+    tensors = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
+    return Operation([input], layer, FIRST, tensors)
+
+
+def _layer_norm(
+    input: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Operation:
+    require(len(normalized_shape) == 1 and (weight is None) == (bias is None), "it spans several axes, or has no bias")
+    return Operation([input], fb.LayerNorm(eps, weight is not None), LAST, {"weight": weight, "bias": bias})
+
+
+def _max_pool(kind: type[fb.MaxPool2d]) -> Callable[..., Operation]:
+    def rule(
+        input: Node,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Operation:
+        _spatial(input, kind.axes)
+        return Operation(
+            [input],
+            kind(_sizes(kernel_size), _sizes(stride) or None, _sizes(padding), _sizes(dilation), ceil_mode),
+            FIRST,
+        )
+
+    return rule
+
+
+def _average_pool(kind: type[fb.AvgPool2d]) -> Callable[..., Operation]:
+    def rule(
+        input: Node,
+        kernel_size: Any,
+        stride: Any = None,
+        padding: Any = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: Any = None,
+    ) -> Operation:
+        _spatial(input, kind.axes)
+        require(divisor_override is None, "it overrides the divisor")
+        layer = kind(_sizes(kernel_size), _sizes(stride) or None, _sizes(padding), ceil_mode, count_include_pad)
+        return Operation([input], layer, FIRST)
+
+    return rule
+
+
+def _adaptive_pool(kind: type[fb.AvgPool2d]) -> Callable[..., Operation]:
+    def rule(input: Node, output_size: Any) -> Operation:
+        _spatial(input, kind.axes)
+        sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * kind.axes
+        pairs = [(size, out or size) for size, out in zip(example(input).shape[2:], sizes, strict=True)]
+        require(not any(size % out for size, out in pairs), "its windows differ in size")
+        return Operation([input], kind(tuple(size // out for size, out in pairs)), FIRST)
+
+    return rule
+
+
+def _mean(input: Node, dim: Any = None, keepdim: bool = False) -> Operation:
+    rank = example(input).ndim
+    axes = [] if dim is None else sorted(axis % rank for axis in (dim if isinstance(dim, tuple | list) else [dim]))
+    require(rank > 2 and axes in (list(range(2, rank)), list(range(1, rank - 1))), "it is not over all positions")
+    if keepdim:
+        require(axes[0] == 2 and rank < 5, "it keeps its axes")
+        return _adaptive_pool(fb.AvgPool1d if rank == 3 else fb.AvgPool2d)(input, 1)
+    return Operation([input], fb.GlobalAvgPool(), FIRST if axes[0] == 2 else LAST)
+
+
+def _interpolate(
+    input: Node,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: Any = None,
+    recompute_scale_factor: Any = None,
+    antialias: bool = False,
+) -> Operation:
+    old, wanted = example(input).shape[2:], size if scale_factor is None else scale_factor
+    each = wanted if isinstance(wanted, tuple | list) else [wanted] * len(old)
+    factors = each if size is None else [new / before for new, before in zip(each, old, strict=True)]
+    require(len(old) in (1, 2) and not (align_corners or antialias), "it aligns corners, or smooths")
+    require(not any(factor % 1 for factor in factors), "its factors are not whole")
+    return Operation([input], fb.Upsample(tuple(map(int, factors)), mode), FIRST)
+
+
+def _softmax(input: Node, dim: Any = None, _stacklevel: int = 3, dtype: Any = None) -> Operation:
+    rank = example(input).ndim
+    require(dim is not None and dim % rank in (1, rank - 1), "it is not along the channels")
+    return Operation([input], fb.Softmax(), FIRST if dim % rank == 1 else LAST)
+
+
+def _dropout(input: Node, p: float = 0.5, training: bool = True, inplace: bool = False) -> Operation:
+    return Operation([input], fb.Dropout(p) if training else None, is_view=not (training and p))
+
+
+def _add(input: Any, other: Any) -> Operation:
+    shapes = [getattr(example(operand), "shape", None) for operand in (input, other)]
+    require(None not in shapes and str(shapes[0]) == str(shapes[1]), "it broadcasts")
+    return Operation([input, other], fb.Residual)
+
+
+def _concatenate(tensors: list[Node], dim: int = 0) -> Operation:
+    rank = example(tensors[0]).ndim
+    require(len(tensors) > 1 and dim % rank in (1, rank - 1), "it is not along the channels")
+    return Operation(list(tensors), fb.Concat, FIRST if dim % rank == 1 else LAST)
+
+
+def _activation(kind: type[Layer], settings: int = 0) -> Callable[..., Operation]:
+    def rule(input: Node, *arguments: Any, inplace: bool = False, **options: Any) -> Operation:
+        return Operation([input], kind(*arguments[:settings], **options))
+
+    return rule
+
+
+RULES: dict[str, Callable[..., Operation]] = {
+    **dict.fromkeys(("conv1d", "conv2d"), _convolution),
+    **dict.fromkeys(("add", "iadd"), _add),
+    **dict.fromkeys(("cat", "concat", "concatenate"), _concatenate),
+    **{f"max_pool{kind.axes}d": _max_pool(kind) for kind in (fb.MaxPool1d, fb.MaxPool2d)},
+    **{f"avg_pool{kind.axes}d": _average_pool(kind) for kind in (fb.AvgPool1d, fb.AvgPool2d)},
+    **{f"adaptive_avg_pool{kind.axes}d": _adaptive_pool(kind) for kind in (fb.AvgPool1d, fb.AvgPool2d)},
+    **{kind.__name__.lower(): _activation(kind) for kind in (fb.ReLU, fb.Sigmoid, fb.Tanh, fb.SiLU, fb.GELU)},
+    "leaky_relu": _activation(fb.LeakyReLU, 1),
+    "elu": _activation(fb.ELU, 1),
+    "softplus": _activation(fb.Softplus, 2),
+    "linear": _linear,
+    "conv_transpose2d": _transposed_convolution,
+    "batch_norm": _batch_norm,
+    "layer_norm": _layer_norm,
+    "mean": _mean,
+    "interpolate": _interpolate,
+    "softmax": _softmax,
+    "dropout": _dropout,
+}
+RESHAPES = ("flatten", "view", "reshape", "unflatten", "squeeze", "unsqueeze")
+
+
+def _reshape(node: Node) -> Operation:
+    before, after = example(node.args[0]).shape, example(node).shape
+    require(
+        len(after) > 1 and is_fixed(*before[1:], *after[1:]) and math.prod(before[1:]) == math.prod(after[1:]),
+        "it changes the batch axis",
+    )
+    layer = fb.Reshape((*after[2:], after[1]), channels_first=True)
+    return Operation([node.args[0]], layer, FIRST, is_view=True)
+
+
+def _check_tensor(tensor: Any, dtype: torch.dtype) -> None:
+    require(
+        isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu" and tensor.layout == torch.strided,
+        "it is not on dense CPU tensors",
+    )
+    require(tensor.dtype == dtype and dtype in (torch.float32, torch.float64), "it is not all float32 or all float64")
+
+
+def read(node: Node) -> Operation:
+    """Raises Unsupported unless fastbp computes just what PyTorch would."""
+    name, output = name_of(node).removesuffix("_"), example(node)
+    is_pytorchs = node.op == "call_method" or (getattr(node.target, "__module__", None) or "torch").startswith(
+        ("torch", "_operator")
+    )
+    require(
+        is_pytorchs
+        and (name in RULES or name in RESHAPES)
+        and not hasattr(node.target, "_schema")
+        and not hasattr(node.target, "overloads"),
+        "fastbp has no such layer",
+    )
+    _check_tensor(output, getattr(output, "dtype", None))
+    require(output.ndim > 1, "it has no batch of samples")
+    try:
+        operation = _reshape(node) if name in RESHAPES else RULES[name](*node.args, **node.kwargs)
+    except (TypeError, ValueError) as error:
+        raise Unsupported(f"of its arguments: {error}") from None
+    operation.tensors = {key: tensor for key, tensor in operation.tensors.items() if tensor is not None}
+    for tensor in map(example, [*operation.inputs, *operation.tensors.values()]):
+        _check_tensor(tensor, output.dtype)
+        require(
+            tensor.ndim and is_fixed(*tensor.shape[1:]) and 0 not in tuple(tensor.shape[1:]),
+            "a size besides the batch's varies, or is 0",
+        )
+    require(
+        all(example(x).ndim > 1 and str(example(x).shape[0]) != "0" for x in operation.inputs),
+        "it has no batch of samples",
+    )
+    return operation

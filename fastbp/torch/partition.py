@@ -1,0 +1,166 @@
+"""Finds the runs of a graph that are fastbp networks: one tensor in, one out, and branches that nest."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fastbp.layers.base import Layer
+from fastbp.torch.operations import FIRST, Operation, Unsupported, example, is_in_place, name_of, read, require
+
+
+@dataclass
+class Unit:
+    """One layer: an operation, or a join with the branches that lead to it from `source`."""
+
+    node: Node
+    operation: Operation
+    source: Node
+    branches: list[list["Unit"]]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*(node for branch in self.branches for unit in branch for node in unit.nodes), self.node]
+
+
+@dataclass
+class Run:
+    units: list[Unit]
+    input_channels: str
+    output_channels: str
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for unit in self.units for node in unit.nodes]
+
+
+def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "") -> list[Layer]:
+    """The units' layers. `tensors` gets the node of each of their arrays, by its name in the network."""
+    layers: list[Layer] = []
+    for unit in units:
+        layer: Any = unit.operation.layer
+        position = f"{prefix}{len(layers)}"
+        if unit.branches:
+            names = layer(*[[]] * len(unit.branches)).branches()
+            layer = layer(
+                *(assemble(b, tensors, f"{position}.{name}.") for name, b in zip(names, unit.branches, strict=True))
+            )
+        if layer:
+            layers.append(layer)
+            tensors.update({f"{position}.{key}": node for key, node in unit.operation.tensors.items() if node})
+    return layers
+
+
+def _forget_sizes(graph: Graph) -> None:
+    """Takes sizes from the graph's inputs, so that `x.view(x.size(0), -1)` does not count as a second use of x."""
+    symbols = {
+        str(example(n)): n for n in graph.nodes if n.op == "placeholder" and isinstance(example(n), torch.SymInt)
+    }
+    for node in list(reversed(graph.nodes)):
+        if node.op.startswith("call") and (name_of(node) == "size" or node.target in (operator.getitem, getattr)):
+            if isinstance(example(node), torch.SymInt) and str(example(node)) in symbols:
+                node.replace_all_uses_with(symbols[str(example(node))])
+            if not node.users and not isinstance(example(node), torch.Tensor):
+                graph.erase_node(node)
+
+
+class Partition:
+    """`runs` are the networks. `reasons` tells why each other call stays in PyTorch."""
+
+    def __init__(self, graph: Graph) -> None:
+        _forget_sizes(graph)
+        self.reasons: dict[Node, str] = {}
+        self._units: dict[Node, Unit] = {}
+        self._channels: dict[Node, str] = {}
+        self._era: dict[Node, int] = {}  # nothing moves past a call that changes a tensor or PyTorch's mode
+        era = 0
+        for node in (node for node in graph.nodes if node.op.startswith("call")):
+            self._era[node] = era
+            try:
+                self._units[node] = self._unit(node)
+            except Unsupported as reason:
+                self.reasons[node] = str(reason)
+                is_counter = isinstance(example(node), torch.Tensor) and example(node).dtype == torch.int64
+                era += (is_in_place(node) or not node.users) and not is_counter
+        self.runs: list[Run] = []
+        taken: set[Node] = set()
+        for node in reversed(self._units):
+            if node not in taken:
+                self.runs.insert(0, self._run_ending_at(node))
+                taken.update(self.runs[0].nodes)
+
+    def _can_follow(self, earlier: Node, later: Node) -> bool:
+        """Whether a run can go on from one call to the next."""
+        if earlier not in self._units or self._era[earlier] != self._era[later]:
+            return False
+        return example(earlier).ndim == 2 or self._channels[earlier] == self._channels[later]
+
+    def _spine(self, node: Node, join: Node) -> list[Node]:
+        """The node, its unit's source, that one's source, and so on."""
+        spine, later = [node], join
+        while self._can_follow(spine[-1], later):
+            later = spine[-1]
+            spine.append(self._units[later].source)
+        return spine
+
+    def _unit(self, node: Node) -> Unit:
+        operation = read(node)
+        first = operation.inputs[0]
+        self._channels[node] = operation.channels or self._channels.get(first, FIRST)
+        if is_in_place(node):
+            require(self._is_private(first), "it overwrites a tensor that something else may read")
+        if operation.is_view:
+            aliases = [*node.users, *first.users]
+            is_shared = len(first.users) > 1 or len(node.users) > 1 or first not in self._units
+            require(
+                not (is_shared and any(u.op != "output" and is_in_place(u) for u in aliases)), "its view is overwritten"
+            )
+        if len(operation.inputs) == 1:
+            return Unit(node, operation, first, [])
+        spines = [self._spine(x, node) for x in operation.inputs]
+        fork = next((candidate for candidate in spines[0] if all(candidate in spine for spine in spines)), None)
+        if fork is None:
+            raise Unsupported("its operands do not branch from one tensor within fastbp")
+        unit = Unit(
+            node, operation, fork, [[self._units[n] for n in spine[: spine.index(fork)]][::-1] for spine in spines]
+        )
+        inside = unit.nodes
+        require(len(set(inside)) == len(inside), "its branches do not nest")
+        require(all(set(n.users) <= set(inside) for n in inside[:-1]), "a tensor in its branches is used elsewhere")
+        require(self._is_self_contained([unit]), "a tensor in its branches is used as a weight")
+        require(
+            example(fork).ndim == 2 or len({self._channels[n] for n in fork.users if n in inside}) == 1,
+            "its branches differ in layout",
+        )
+        return unit
+
+    def _is_private(self, node: Node) -> bool:
+        """Whether one call alone can see this tensor's memory."""
+        unit = self._units.get(node)
+        if not unit or len(node.users) > 1:
+            return False
+        return not (unit.operation.is_view or is_in_place(node)) or self._is_private(unit.operation.inputs[0])
+
+    def _is_self_contained(self, units: list[Unit]) -> bool:
+        """No result of these units is a weight of theirs, and no running statistic is updated twice."""
+        tensors: dict[str, Node] = {}
+        assemble(units, tensors)
+        statistics = [node for name, node in tensors.items() if "running" in name]
+        return len(set(statistics)) == len(statistics) and not {n for u in units for n in u.nodes} & set(
+            tensors.values()
+        )
+
+    def _entry(self, unit: Unit) -> Node:
+        """A call in the unit that reads its source."""
+        return next(node for node in unit.nodes if unit.source in node.all_input_nodes)
+
+    def _run_ending_at(self, node: Node) -> Run:
+        units = [self._units[node]]
+        while self._can_follow(source := units[0].source, self._entry(units[0])):
+            longer = [self._units[source], *units]
+            if not (set(source.users) <= set(units[0].nodes) and self._is_self_contained(longer)):
+                break
+            units = longer
+        return Run(units, self._channels[self._entry(units[0])], self._channels[node])

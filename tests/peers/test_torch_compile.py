@@ -1,0 +1,117 @@
+import copy
+
+import pytest
+
+from tests.helpers import assert_close, run_python
+
+torch = pytest.importorskip("torch")
+from fastbp.torch import backend, explain  # noqa: E402
+from tests.peers.torch_models import Branchy, Broken, Mixed, signal  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+nn = torch.nn
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def images(batch):
+    return torch.randn(batch, 3, 12, 12, dtype=torch.float64)
+
+
+def agree(actual, truth):
+    assert (actual is None) == (truth is None)
+    if truth is not None:
+        assert_close(actual.detach().double(), truth.detach(), 1e-9, floor=1e-3)
+
+
+@pytest.mark.parametrize("build", [Branchy, Mixed, Broken, signal])
+def test_training_gives_eager_results(build):
+    eager = build().double()
+    model = copy.deepcopy(eager)
+    runners = [(torch.compile(model, backend=backend), model), (eager, eager)]
+    optimizers = [torch.optim.SGD(module.parameters(), 0.1, 0.9) for _, module in runners]
+    for batch, training in [(4, True), (7, True), (3, True), (3, False), (5, True)]:
+        data, results = [images(batch) for _ in range(3)], []
+        for (run, module), optimizer in zip(runners, optimizers, strict=True):
+            module.train(training)
+            optimizer.zero_grad()
+            x = data[0].clone().requires_grad_()
+            loss = (run(x) * run(data[1])).sum()  # two forward passes before one backward
+            loss.backward(retain_graph=True)
+            loss.backward()
+            run(data[2]).square().sum().backward()  # and the gradients accumulate
+            optimizer.step()
+            with torch.no_grad():
+                results.append([loss, x.grad, run(data[2]), *module.state_dict().values()])
+        for actual, truth in zip(*results, strict=True):
+            agree(actual, truth)
+
+
+def test_frozen_parameters_and_channels_last_input():
+    eager, x = Branchy().double(), images(4).contiguous(memory_format=torch.channels_last)
+    eager.stem.requires_grad_(False)
+    eager.flatten = lambda x: x.flatten(1)  # a view cannot flatten channels-last images
+    eager.head[0].bias.requires_grad_(False)
+    model = copy.deepcopy(eager)
+    for run in (eager, torch.compile(model, backend=backend)):
+        run(x).square().sum().backward()
+    for actual, truth in zip(model.parameters(), eager.parameters(), strict=True):
+        agree(actual.grad, truth.grad)
+
+
+def test_outputs_keep_eagers_strides_and_may_be_changed_in_place():
+    model, x = nn.Conv2d(3, 4, 3).double(), images(2)
+    output = torch.compile(model, backend=backend)(x)
+    assert output.stride() == model(x).stride()
+    output.mul_(2).sum().backward()
+    assert model.bias.grad.tolist() == [400] * 4
+
+
+def test_dropout_follows_pytorchs_seed_and_mode():
+    model, x = nn.Dropout(0.5), torch.ones(50, 100, requires_grad=True)
+    run, outputs = torch.compile(model, backend=backend), []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        outputs.append(run(x))
+    assert outputs[0].equal(outputs[2])
+    assert not outputs[0].equal(outputs[1])
+    assert torch.autograd.grad(outputs[1].sum(), x)[0].equal(outputs[1])
+    model.eval()
+    assert run(x).equal(x)
+
+
+def test_explain():
+    assert {(p.runs_on, p.reason) for p in explain(Branchy(), images(2).float())} == {("fastbp", "in fused run 1")}
+    report = explain(nn.Sequential(nn.Linear(3, 4), nn.Mish(), nn.Linear(4, 2)), torch.zeros(2, 3))
+    assert [(p.operation, p.runs_on) for p in report] == [
+        ("linear", "fastbp"),
+        ("mish", "PyTorch"),
+        ("linear", "fastbp"),
+    ]
+    assert "because fastbp has no such layer" in str(report)
+
+
+def test_a_changing_batch_size_stays_in_one_run():
+    graphs = []
+    run = torch.compile(
+        Branchy().double(), backend=lambda graph, inputs: graphs.append(graph) or backend(graph, inputs)
+    )
+    for batch in (4, 7, 9):
+        run(images(batch))
+    calls = [[node.name for node in graph.graph.nodes if node.op == "call_function"] for graph in graphs]
+    assert calls == [["run_on_fastbp"]] * 2
+
+
+def test_the_backend_needs_no_import_and_leaves_pytorchs_threads_alone():
+    script = """
+        import sys, torch
+        torch.set_num_threads(1)
+        model, x = torch.nn.Linear(300, 400), torch.ones(64, 300)
+        assert torch.allclose(torch.compile(model, backend="fastbp")(x), model(x), atol=1e-5)
+        print("fastbp" in sys.modules, torch.get_num_threads())
+    """
+    assert run_python(script).stdout.split() == ["True", "1"]
