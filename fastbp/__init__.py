@@ -1,6 +1,10 @@
 """Backpropagation for dense and convolutional networks on the CPU, compiled by Numba."""
 
+import importlib
+from types import ModuleType
+
 from fastbp import ops
+from fastbp.config import VERSION, show_config
 from fastbp.gradient_check import check_gradients
 from fastbp.layers.activations import ELU, GELU, Activation, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
 from fastbp.layers.dropout import Dropout
@@ -18,7 +22,7 @@ from fastbp.training.optimizers import SGD, Adam, AdamW, RMSprop
 from fastbp.training.schedules import CosineLR, OneCycleLR, ReduceLROnPlateau, StepLR
 from fastbp.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "ELU",
@@ -73,4 +77,12 @@ __all__ = [
     "ops",
     "profile",
     "set_num_threads",
+    "show_config",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The optional parts load, with their libraries, when they are first used."""
+    if name not in ("mpi", "onnx", "sklearn", "torch"):
+        raise AttributeError(f"module 'fastbp' has no attribute {name!r}")
+    return importlib.import_module(f"fastbp.{name}")

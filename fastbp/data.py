@@ -8,7 +8,7 @@ import numpy as np
 from fastbp.kernels import copying, sparse
 from fastbp.passes.sparse import SparseBatch
 from fastbp.runtime.plan import STEP, Plan
-from fastbp.runtime.symbols import Tensor
+from fastbp.runtime.symbols import Tensor, address
 
 # Kernels read contiguous arrays of these types where they lie. Other data is converted a block at a time.
 READ_IN_PLACE = {np.dtype(kind): np.dtype(kind).str for kind in (np.uint8, np.int64, np.float32, np.float64)}
@@ -84,11 +84,11 @@ class Rows:
         array, (start, _, order) = self.values, stretch
         if self.in_place_type is None:
             array = np.ascontiguousarray(self.take(stretch.rows), dtype)
-            inputs[name] = array.ctypes.data
+            inputs[name] = address(array)
         elif order is None:
-            inputs[name] = array.ctypes.data + start * (array.nbytes // len(array))
+            inputs[name] = address(array) + start * (array.nbytes // len(array))
         else:
-            inputs[name], inputs[f"{name} order"] = array.ctypes.data, order[start:].ctypes.data
+            inputs[name], inputs[f"{name} order"] = address(array), address(order[start:])
         return array
 
 
@@ -128,9 +128,9 @@ class SparseRows(Rows):
 
     def supply(self, inputs: dict[str, int], name: str, stretch: "Stretch", dtype: np.dtype) -> np.ndarray:
         self._entries = np.ascontiguousarray(self._entries, dtype)
-        inputs[name], inputs[f"{name} columns"] = self._entries.ctypes.data, self._columns.ctypes.data
-        inputs[f"{name} starts"] = self._starts[stretch.start if stretch.order is None else 0 :].ctypes.data
-        inputs[f"{name} order"] = 0 if stretch.order is None else stretch.order[stretch.start :].ctypes.data
+        inputs[name], inputs[f"{name} columns"] = address(self._entries), address(self._columns)
+        inputs[f"{name} starts"] = address(self._starts[stretch.start if stretch.order is None else 0 :])
+        inputs[f"{name} order"] = 0 if stretch.order is None else address(stretch.order[stretch.start :])
         return self._entries
 
 

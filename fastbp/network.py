@@ -11,14 +11,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from fastbp import files, parts
 from fastbp.checks import float_type, sample_shape, whole_number
 from fastbp.data import SPARSE, Rows, Stretch, input_rows, read_batch, write_batch
-from fastbp.engine import Engine, Pace
+from fastbp.engine import Engine
 from fastbp.gradient_guard import explain, guard_gradients
+from fastbp.inference import Predictor
 from fastbp.layers.base import Layer, Shape
 from fastbp.layers.structure import layer_list
 from fastbp.model import Model, bind, checked_arrays, named_parameters, walk
 from fastbp.passes.elementwise import NOTHING
 from fastbp.runtime.program import Program, Stopped, Workspace
-from fastbp.runtime.symbols import reference
+from fastbp.runtime.symbols import address, reference
 from fastbp.runtime.threads import MAX_THREADS
 from fastbp.tracing import Tracer
 
@@ -64,8 +65,9 @@ class Network:
         self.layers = layer_list(layers, "layers")
         model = Model(self.layers, sample_shape(input_shape, "input_shape"), float_type(dtype))
         self.engine = Engine(model, None if threads is None else whole_number(threads, "threads", most=MAX_THREADS))
+        self.write_file = files.write  # under MPI, one rank writes for all
         self._tape: _Tape | None = None
-        self._tape_memory, self._pace = Workspace(), Pace()
+        self._tape_memory, self._predictor = Workspace(), Predictor(self.engine)
 
     @property
     def input_shape(self) -> Shape:
@@ -81,14 +83,7 @@ class Network:
 
     def predict(self, x: ArrayLike) -> np.ndarray:
         """Outputs in inference mode, for any number of rows."""
-        engine, rows = self.engine, input_rows(x, self.input_shape)
-        outputs, held = np.empty((len(rows), *self.output_shape), self.dtype), math.prod(self.input_shape)
-        with engine.lock:
-            for start, batch, steps in self._pace.runs(len(rows), engine.inference_rows, held):
-                inputs = {"outputs": outputs[start:].ctypes.data}
-                _alive = rows.supply(inputs, "x", Stretch(start, batch * steps), self.dtype)
-                self._program(batch, rows, training=False).run(engine.workspace, inputs, steps=steps)
-        return outputs
+        return self._predictor.predict(x)
 
     def forward(self, x: ArrayLike) -> np.ndarray:
         """Outputs in training mode, keeping what `backward` needs."""
@@ -98,10 +93,12 @@ class Network:
         if not len(rows):
             raise ValueError("x has no rows to train on")
         outputs = np.empty((len(rows), *self.output_shape), self.dtype)
-        inputs = {"outputs": outputs.ctypes.data}
+        inputs = {"outputs": address(outputs)}
         _alive = rows.supply(inputs, "x", Stretch(0, len(rows)), self.dtype)
         with engine.lock:
-            self._tape, program = None, self._program(len(rows), rows, training=True)
+            self._tape, program = None, self._program(len(rows), rows.in_place_type)
+            engine.revision += 1  # running statistics move
+            engine.tape_handover.leave()
             self._run(program, inputs, "main")
             self._tape = _Tape(program, engine.model.trainable, engine.revision, inputs, rows if is_sparse else None)
         return outputs
@@ -110,6 +107,7 @@ class Network:
         """Replaces the parameters' gradients with those of the last `forward`. Returns the input's, if wanted."""
         engine, rows = self.engine, Rows(grad_output, "grad_output").expect_samples_of(self.output_shape)
         with engine.lock:
+            engine.tape_handover.collect()
             if self._tape is None or self._tape.revision != engine.revision:
                 raise ValueError("backward needs a call of forward first, with no change of the weights since")
             if len(rows) != self._tape.program.plan.batch:
@@ -121,7 +119,8 @@ class Network:
             delta = np.ascontiguousarray(rows.take(slice(None)), self.dtype)
             dx = np.empty((len(rows) if input_gradient else 0, *self.input_shape), self.dtype)
             engine.with_gradients = None
-            inputs = self._tape.inputs | {"delta": delta.ctypes.data, "dx": dx.ctypes.data}
+            engine.gradient_handover.leave()
+            inputs = self._tape.inputs | {"delta": address(delta), "dx": address(dx)}
             self._run(self._tape.program, inputs, "backward" if input_gradient else "backward to weights")
             engine.with_gradients = self._tape.trainable
         return dx if input_gradient else None
@@ -132,18 +131,18 @@ class Network:
         except Stopped as stop:
             raise FloatingPointError(explain(stop, self.engine.model, self.engine.model.gradients)) from None
 
-    def _program(self, batch: int, x: Rows, training: bool) -> Program:
+    def _program(self, batch: int, source_type: str | None) -> Program:
         engine, model = self.engine, self.engine.model
 
         def build() -> Program:
             plan = engine.plan(batch)
-            tracer = Tracer(plan, model, training)
-            output, backward = tracer.network(x.in_place_type)
+            tracer = Tracer(plan, model, training=True)
+            output, backward = tracer.network(source_type)
             write_batch(plan, "outputs", output)
             plan.barrier()
             tracer.commit()
-            sections = {"backward to weights": None} | ({} if x.in_place_type == SPARSE else {"backward": NOTHING})
-            for section, gate in sections.items() if training else ():
+            sections = {"backward to weights": None} | ({} if source_type == SPARSE else {"backward": NOTHING})
+            for section, gate in sections.items():
                 plan.section(section)
                 dx = backward(read_batch(plan, "delta", model.output_shape, None), gate)
                 if gate:
@@ -151,11 +150,12 @@ class Network:
                 guard_gradients(plan, model, model.trainable, reference(model.gradients))
             return Program(plan)
 
-        return engine.programs.get((training and model.frozen, batch, engine.parts(batch), x.in_place_type), build)
+        return engine.programs.get(("forward", model.frozen, batch, engine.parts(batch), source_type), build)
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Copies of the last backward pass's gradients, by name. Frozen layers have none."""
         with self.engine.lock:
+            self.engine.gradient_handover.check()
             if self.engine.with_gradients is None:
                 raise ValueError("there are no gradients yet: call forward and backward first")
             return self.engine.model.copies(self.engine.model.gradients, self.engine.with_gradients)
@@ -171,8 +171,8 @@ class Network:
         found = checked_arrays(arrays, model.shapes(model.slots), "the state")
         converted = {name: array.astype(self.dtype, copy=False) for name, array in found.items()}
         with self.engine.lock:
-            model.fill(model.values, converted)
             self.engine.revision += 1
+            model.fill(model.values, converted)
 
     @property
     def frozen(self) -> list[str]:
@@ -200,7 +200,7 @@ class Network:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file. An old file at this path stays whole until the new one is."""
-        files.write(path, *self.to_record())
+        self.write_file(path, *self.to_record())
 
     def to_record(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """What a file holds: a description for JSON, and the arrays."""

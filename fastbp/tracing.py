@@ -8,9 +8,11 @@ from typing import NamedTuple
 from fastbp.data import SPARSE, read_batch
 from fastbp.kernels import copying
 from fastbp.kernels.activations import Elementwise
+from fastbp.kernels.batch_norm import PerChannel
 from fastbp.layers.activations import ElementwiseLayer, ReLU
 from fastbp.layers.base import Backward, Shape
 from fastbp.layers.linear import Dense
+from fastbp.layers.normalisation import BatchNorm
 from fastbp.layers.pooling import MaxPool2d
 from fastbp.model import Model, Node, walk
 from fastbp.passes.elementwise import NOTHING, Epilogue, activate, hadamard
@@ -58,16 +60,23 @@ class Tracer:
                 )
                 records.append(Record(node, x.shape, Epilogue(None, f.saved_slope, x if f.saves_output else slopes)))
                 continue
+            norm = self._absorbed_norm(node, waiting)
             following = waiting[0].layer if waiting and node.layer.applies_activation else None
             fused = following.nonlinearity() if isinstance(following, ElementwiseLayer) else None
             fused = fused if fused and (fused.saves_output or not self.training) else None
-            y, backward = node.layer.forward(Site(self, node, fused.value if fused else None), x)
+            y, backward = node.layer.forward(Site(self, node, fused.value if fused else None, norm), x)
             x = y.reshape(node.output_shape)
             if backward:
                 records.append(Record(node, x.shape, backward))
             if fused:
                 records.append(Record(waiting.pop(0), x.shape, Epilogue(None, fused.saved_slope, x)))
         return x, lambda delta, gate: self._backward(records, delta, gate).reshape(input_shape)
+
+    def _absorbed_norm(self, node: Node, waiting: list[Node]) -> PerChannel | None:
+        """Takes a batch norm off the waiting list, if it can be folded into this layer's weights once and for all."""
+        if self.plan.keeps_weights and node.layer.absorbs_norm and waiting and isinstance(waiting[0].layer, BatchNorm):
+            return waiting[0].layer.running_affine(Site(self, waiting.pop(0)), node.output_shape[-1])
+        return None
 
     def _learns(self, node: Node) -> bool:
         return any(f"{inner.name}.{key}" in self.trainable for inner in walk([node]) for key in inner.parameters)
@@ -112,7 +121,8 @@ class Site:
 
     tracer: Tracer
     node: Node
-    activation: Elementwise | None
+    activation: Elementwise | None = None
+    norm: PerChannel | None = None
 
     @property
     def plan(self) -> Plan:

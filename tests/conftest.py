@@ -15,15 +15,15 @@ settings.load_profile("fastbp")
 @pytest.fixture(autouse=True)
 def hostile_runtime(monkeypatch):
     """Every run starts on a workspace full of NaN, and even tiny jobs are split three ways."""
-    run = Program.run
+    launch = Program.launch
 
-    def poisoned_run(program, workspace, inputs, section="main", *arguments, **options):
+    def poisoned_launch(program, workspace, inputs, section="main", **options):
         workspace.reserve(program.workspace_size)
-        if section == "main":
+        if section == next(iter(program.plan.sections)):  # the later ones build on what it leaves
             workspace.memory[: program.workspace_size] = 0xFF
-        run(program, workspace, inputs, section, *arguments, **options)
+        launch(program, workspace, inputs, section, **options)
 
-    monkeypatch.setattr(Program, "run", poisoned_run)
+    monkeypatch.setattr(Program, "launch", poisoned_launch)
     monkeypatch.setattr(engine, "PART_WORK", 1)
     fb.set_num_threads(3)
 
@@ -36,3 +36,9 @@ def rng():
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(params=["omp", "workqueue"])
+def threading_layer(request):
+    """The environment of a subprocess, for each of Numba's threading layers."""
+    return {"NUMBA_THREADING_LAYER": request.param}

@@ -23,6 +23,10 @@ def test_four_kernels(capsys):
     assert last_number("four_kernels.py", capsys) > 0.9
 
 
+def test_threads(capsys):
+    assert last_number("threads.py", capsys) > 0.9
+
+
 def test_own_loop(capsys):
     assert last_number("own_loop.py", capsys) < 0.05
 

@@ -158,7 +158,7 @@ def hadamard(
 
 
 @njit(parallel=True, nogil=True, **OPTIONS)
-def parallel_hadamard(delta: Pointer, z: Pointer, slope: Elementwise, out: Pointer, size: int, parts: int) -> None:
+def parallel_hadamard(delta: Pointer, z: Pointer, out: Pointer, slope: Elementwise, size: int, parts: int) -> None:
     """out = δ ⊙ f′(z), on all cores."""
     for part in prange(parts):
         first, count = share(size, np.int64(part), parts)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fastbp.runtime.compiler import kernel
-from fastbp.runtime.threads import launch
+from fastbp.runtime.pool import Launcher
 from fastbp.simd.bridge import Pointer
 from fastbp.simd.memory import load_like, load_tile, store_tile, strided
 from fastbp.simd.system import clock
@@ -21,12 +21,13 @@ def multiply_adds(shape: Shape, room: Pointer, repeats: int) -> None:
 
 
 @kernel
-def _store_clock(ticks: Pointer, parts: int) -> None:
+def _store_clock(ticks: Pointer) -> None:
     ticks[0] = clock()
 
 
 def read_clock() -> int:
     """The clock by which the runner times calls."""
     ticks = np.zeros(1, np.int64)
-    launch(_store_clock, ticks, parts=1)
+    launcher = Launcher(_store_clock, ticks)
+    launcher.alone(launcher.words.buffer_info()[0])
     return int(ticks[0])

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from fastbp.kernels.activations import Elementwise
+from fastbp.kernels.batch_norm import PerChannel
 from fastbp.parts import Part
 from fastbp.passes.elementwise import Epilogue
 from fastbp.runtime.plan import Plan
@@ -55,6 +56,10 @@ class Site(Protocol):
     def activation(self) -> Elementwise | None:
         """The next layer's function, which a layer that `applies_activation` must apply to its output."""
 
+    @property
+    def norm(self) -> PerChannel | None:
+        """The next layer's fixed scale and shift, which a layer that `absorbs_norm` must apply before that."""
+
     def weight(self, name: str) -> Reference: ...
 
     def gradient(self, name: str) -> Reference | None:
@@ -77,6 +82,7 @@ class Traced(NamedTuple):
 
 class Layer(Part):
     applies_activation: ClassVar[bool] = False
+    absorbs_norm: ClassVar[bool] = False
     applies_gate: ClassVar[bool] = False  # otherwise its backward only checks the gate for None
 
     def branches(self) -> dict[str, Sequence[Layer]]:

@@ -9,7 +9,7 @@ from fastbp.geometry import Convolution, Padding, Sizes, Sliding
 from fastbp.kernels.im2row import Axis, Window
 from fastbp.layers.base import Layer, Parameter, Shape, Site, Traced
 from fastbp.passes import convolution, sparse
-from fastbp.passes.elementwise import Epilogue
+from fastbp.passes.elementwise import Epilogue, fold_norm
 from fastbp.passes.reductions import bias_gradient
 from fastbp.runtime.symbols import Tensor
 
@@ -17,7 +17,7 @@ from fastbp.runtime.symbols import Tensor
 class _Linear(Layer):
     """z = φ(x)·F + b"""
 
-    applies_activation = applies_gate = True
+    applies_activation = applies_gate = absorbs_norm = True
     bias: bool
 
     def geometry(self, shape: Shape) -> Convolution:
@@ -33,7 +33,10 @@ class _Linear(Layer):
         return {"weight": Parameter.uniform(weight_shape, fan_in), **bias}
 
     def forward(self, site: Site, x: Tensor) -> Traced:
-        plan, conv, w = site.plan, self.geometry(x.shape), site.weight("weight")
+        plan, conv = site.plan, self.geometry(x.shape)
+        w, bias = site.weight("weight"), site.weight("bias") if self.bias else None
+        if site.norm:
+            w, bias = fold_norm(plan, w, bias, site.norm, self.weight_shape(x.shape))
 
         def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
             if db := site.gradient("bias"):
@@ -44,7 +47,7 @@ class _Linear(Layer):
                 sparse.weight_gradient(plan, x, delta, dw)
             return x
 
-        epilogue = Epilogue(site.weight("bias") if self.bias else None, site.activation)
+        epilogue = Epilogue(bias, site.activation)
         if isinstance(x, sparse.SparseBatch):
             return Traced(sparse.forward(plan, x, w, conv.filters, epilogue), backward)
         return Traced(convolution.forward(plan, conv, x, w, epilogue), backward)
@@ -119,6 +122,8 @@ class ConvTranspose2d(_Convolution):
     """
 
     output_padding: Sizes = 0
+
+    absorbs_norm = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,6 +14,8 @@ from fastbp.passes.elementwise import Epilogue, scale_and_shift
 from fastbp.passes.reductions import Shares, bias_gradient, padded
 from fastbp.runtime.symbols import Reference, Tensor, null, reference
 
+NO_BATCH = batch_norm.Sums(null(np.float64), 0, 0)
+
 
 def _gamma_and_beta(channels: int, affine: bool) -> dict[str, Parameter]:
     return {"weight": Parameter.filled((channels,), 1), "bias": Parameter.filled((channels,), 0)} if affine else {}
@@ -47,23 +49,31 @@ class BatchNorm(Layer):
         mean, variance = (Parameter.filled(shape[-1:], value, learned=False) for value in (0, 1))
         return {**_gamma_and_beta(shape[-1], self.affine), "running_mean": mean, "running_var": variance}
 
-    def forward(self, site: Site, x: Tensor) -> Traced:
-        plan, channels, rows = site.plan, x.channels, site.plan.batch * x.pixels
-        from_batch = self.uses_batch and site.training and not site.frozen and rows > 1
-        moments, parts, running = Shares(plan, 2 * channels + 1, np.float64), 0, plan.buffer(2 * channels)
-        if from_batch:
-            block = plan.pixels(x, least=batch_norm.BLOCK_ROWS)
-            block.call(batch_norm.moments, block.of(x), moments.own, block.count, channels, block.resumed)
-            parts = block.parts
-            site.update_later("running_mean", running)
-            site.update_later("running_var", running + channels)
-        statistics = site.weight("running_mean"), site.weight("running_var")
+    def _settle_statistics(self, site: Site, channels: int, sums: batch_norm.Sums) -> tuple[PerChannel, Reference]:
+        """The scale and shift, and 1 / √(variance + ε), from a batch's sums or, with no parts, the running ones."""
+        plan, statistics = site.plan, (site.weight("running_mean"), site.weight("running_var"))
         norm = batch_norm.Norm(channels, self.eps, *_read_gamma_and_beta(site, channels, self.affine), *statistics)
         affine, rescale = PerChannel(*(plan.buffer(channels) for _ in range(3))), plan.buffer(channels, np.float64)
+        running = plan.buffer(2 * channels)
+        if sums.parts:
+            site.update_later("running_mean", running)
+            site.update_later("running_var", running + channels)
         fault = plan.fault(f"the batch statistics of layer {plan.label.layer} are not finite")
-        sums = batch_norm.Sums(moments.data, moments.stride, parts)
-        settling = plan.split(1) if from_batch else plan.before(1)
+        settling = plan.split(1) if sums.parts else plan.before(1)
         settling.call(batch_norm.settle, norm, sums, self.momentum, affine, rescale, running, fault)
+        return affine, rescale
+
+    def running_affine(self, site: Site, channels: int) -> PerChannel:
+        """What the layer does in inference."""
+        return self._settle_statistics(site, channels, NO_BATCH)[0]
+
+    def forward(self, site: Site, x: Tensor) -> Traced:
+        plan, channels, rows, sums = site.plan, x.channels, site.plan.batch * x.pixels, NO_BATCH
+        if from_batch := self.uses_batch and site.training and not site.frozen and rows > 1:
+            moments, block = Shares(plan, 2 * channels + 1, np.float64), plan.pixels(x, least=batch_norm.BLOCK_ROWS)
+            block.call(batch_norm.moments, block.of(x), moments.own, block.count, channels, block.resumed)
+            sums = batch_norm.Sums(moments.data, moments.stride, block.parts)
+        affine, rescale = self._settle_statistics(site, channels, sums)
 
         def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
             zeros = np.zeros(channels, plan.dtype)

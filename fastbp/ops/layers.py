@@ -1,130 +1,106 @@
 """Whole layers on plain arrays. Each call runs a small plan, made of the same passes as a network's."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fastbp.checks import whole_number
-from fastbp.engine import parts_for
 from fastbp.geometry import Convolution, Padding, Sizes, Sliding
 from fastbp.kernels.im2row import Window
-from fastbp.ops.arrays import channels_last, channels_last_shape, compute, expect_shape, operands, result, users_shape
+from fastbp.ops.arrays import Shape, expect_shape, operands
+from fastbp.ops.layouts import Layout
+from fastbp.ops.operation import ELEMENT_WORK, Operation, planned, remembered
 from fastbp.passes import convolution, pooling
 from fastbp.passes.elementwise import NOTHING, Epilogue, copy
 from fastbp.passes.reductions import bias_gradient
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.program import Program, thread_workspace
-from fastbp.runtime.symbols import Reference, Tensor
+from fastbp.runtime.symbols import Buffer, Reference, Tensor
 
 Gradients = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-@lru_cache(maxsize=128)
-def _program(
-    trace: Callable[..., None], geometry: Hashable, arrays: int, batch: int, dtype: np.dtype, parts: int
-) -> Program:
-    plan = Plan(batch, dtype, parts)
-    trace(plan, geometry, *(plan.external(str(index)) for index in range(arrays)))
-    return Program(plan)
+def _staged(plan: Plan, x: Tensor) -> Tensor:
+    """The tensor in the workspace, where the micro-kernel may read a little past the end."""
+    return x if isinstance(x.data.base, Buffer) else copy(plan, x, plan.tensor(x.shape))
 
 
-def _run(
-    trace: Callable[..., None],
-    geometry: Hashable,
-    batch: int,
-    work: int,
-    inputs: Sequence[np.ndarray],
-    outputs: Sequence[np.ndarray],
-) -> None:
-    """Runs the plan that `trace(plan, geometry, *pointers)` makes. `work` is the multiply-adds of one sample."""
+class _Linear:
+    """A dense layer or a convolution, on the user's x, w and y of these shapes."""
 
-    def run(*arrays: np.ndarray) -> None:
-        program = _program(trace, geometry, len(arrays), batch, arrays[0].dtype, parts_for(batch * work))
-        program.run(thread_workspace(), {str(index): array.ctypes.data for index, array in enumerate(arrays)})
+    def __init__(self, conv: Convolution, layout: Layout, batch: int, x: Shape, w: Shape, y: Shape) -> None:
+        self.conv, self.layout, self.batch, self.x, self.w, self.y = conv, layout, batch, x, w, y
+        self._filters = conv.window.y.kernel, conv.window.x.kernel, conv.window.channels // conv.groups, conv.filters
+        # With few rows, the time goes to reading the weights.
+        self._work = math.prod(w) * max(conv.positions, ELEMENT_WORK // max(batch, 1))
 
-    if batch:
-        compute(run, inputs, outputs)
-    else:
-        for out in outputs:
-            out[...] = 0
+    def _images(self, plan: Plan, x: Reference) -> Tensor:
+        images = self.layout.read(plan, x, self.conv.input_shape)
+        return _staged(plan, images) if self.conv.is_depthwise else images
 
+    def forward(self, dtype: np.dtype, bias: Shape | None) -> Operation:
+        conv, layout = self.conv, self.layout
+        if bias not in (None, (1, conv.filters)):
+            expect_shape(bias, (conv.filters,), "b")
 
-def _staged(plan: Plan, data: Reference, shape: tuple[int, ...]) -> Tensor:
-    """A copy in the workspace, where the micro-kernel may read a little past the end."""
-    return copy(plan, Tensor(data, shape), plan.tensor(shape))
+        def trace(plan: Plan, x: Reference, w: Reference, *rest: Reference) -> None:
+            filters, epilogue = layout.read_filters(plan, w, self._filters), Epilogue(rest[0] if bias else None)
+            job = plan, conv, self._images(plan, x), filters, epilogue
+            layout.write(plan, rest[-1], conv.output_shape, lambda y: convolution.forward(*job, y))
 
+        return Operation(planned(trace, 4 if bias else 3, dtype, self.batch, self._work), dtype, [self.y])
 
-def _images(plan: Plan, conv: Convolution, x: Reference) -> Tensor:
-    return _staged(plan, x, conv.input_shape) if conv.is_depthwise else Tensor(x, conv.input_shape)
+    def backward(self, dtype: np.dtype, delta_shape: Shape) -> Operation:
+        conv, layout = self.conv, self.layout
+        expect_shape(delta_shape, self.y, "delta")
 
+        def trace(plan: Plan, x: Reference, given: Reference, w: Reference, *results: Reference) -> None:
+            filters = layout.read_filters(plan, w, self._filters)
+            delta = _staged(plan, layout.read(plan, given, conv.output_shape))
+            bias_gradient(plan, delta, results[2])
+            job = plan, conv, delta, filters, NOTHING, self._images(plan, x)
 
-def _trace_forward(plan: Plan, conv: Convolution, x: Reference, w: Reference, b: Reference, y: Reference) -> None:
-    convolution.forward(plan, conv, _images(plan, conv, x), w, Epilogue(b), out=y)
+            def with_dw(dw: Reference) -> None:
+                layout.write(plan, results[0], conv.input_shape, lambda dx: convolution.backward(*job, dw, dx))
 
+            layout.write_filters(plan, results[1], self._filters, with_dw)
 
-def _trace_backward(plan: Plan, conv: Convolution, *pointers: Reference) -> None:
-    delta_data, x, w, dx, dw, db = pointers
-    delta = _staged(plan, delta_data, conv.output_shape)
-    bias_gradient(plan, delta, db)
-    convolution.backward(plan, conv, delta, w, NOTHING, _images(plan, conv, x), dw, out=dx)
-
-
-def _with_bias(x: ArrayLike, w: ArrayLike, b: ArrayLike | None, name: str) -> list[np.ndarray]:
-    return operands(**{name: x, "w": w}, **({} if b is None else {"b": b}))
+        return Operation(planned(trace, 6, dtype, self.batch, 2 * self._work), dtype, [self.x, self.w, (conv.filters,)])
 
 
-def _bias(given: list[np.ndarray], conv: Convolution, dtype: np.dtype) -> np.ndarray:
-    bias = given[0] if given else np.zeros(conv.filters, dtype)
-    bias = bias[0] if bias.shape == (1, conv.filters) else bias
-    expect_shape(bias, (conv.filters,), "b")
-    return bias
+def _dense_layer(a: Shape, w: Shape) -> _Linear:
+    if len(w) != 2 or 0 in w or a[-1:] != w[:1]:
+        raise ValueError(f"expected a of shape (…, in) and w of shape (in, out), got {a} and {w}")
+    return _Linear(Convolution.dense(w[:1], w[1]), Layout(False), math.prod(a[:-1]), a, w, (*a[:-1], w[1]))
 
 
-def _dense_geometry(a: np.ndarray, w: np.ndarray) -> Convolution:
-    if w.ndim != 2 or not w.size or a.shape[-1:] != w.shape[:1]:
-        raise ValueError(f"expected a of shape (…, in) and w of shape (in, out), got {a.shape} and {w.shape}")
-    return Convolution.dense(w.shape[:1], w.shape[1])
+def _convolution_layer(x: Shape, w: Shape, channels_first: bool, groups: int, *sizes: Any) -> _Linear:
+    layout = Layout(channels_first)
+    filters, sample, groups = layout.filter_shape(w), layout.sample_shape(x, "x"), whole_number(groups, "groups")
+    if sample[-1] != filters[2] * groups:
+        raise ValueError(
+            f"expected x with {filters[2] * groups} channels, for w of {w} in {groups} group(s), got "
+            f"{sample[-1]} in {x} with channels_first={channels_first}"
+        )
+    conv = Convolution(Sliding.of(2, filters[:2], *sizes).window(sample), filters[3], groups)
+    return _Linear(conv, layout, x[0], x, w, layout.users_shape(x[0], conv.output_shape))
+
+
+_forward = remembered(lambda layer, dtype, bias, *form: layer(*form).forward(dtype, bias))
+_backward = remembered(lambda layer, dtype, delta, *form: layer(*form).backward(dtype, delta))
 
 
 def dense(a: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, out: np.ndarray | None = None) -> np.ndarray:
     """z = a·W + b, for a of (…, in) and W of (in, out)."""
-    a, w, *bias = _with_bias(a, w, b, "a")
-    conv = _dense_geometry(a, w)
-    out = result(out, (*a.shape[:-1], conv.filters), a.dtype)
-    _run(_trace_forward, conv, a.size // len(w), w.size, [a, w, _bias(bias, conv, a.dtype)], [out])
-    return out
+    a, w, *bias = inputs = operands("a w", a, w) if b is None else operands("a w b", a, w, b)
+    return _forward(_dense_layer, a.dtype, bias[0].shape if bias else None, a.shape, w.shape).result(inputs, out)
 
 
 def dense_backward(delta: ArrayLike, a: ArrayLike, w: ArrayLike) -> Gradients:
     """(∂a, ∂W, ∂b) = (δ·Wᵀ, aᵀ·δ, the column sums of δ)"""
-    a, delta, w = operands(a=a, delta=delta, w=w)
-    conv = _dense_geometry(a, w)
-    expect_shape(delta, (*a.shape[:-1], conv.filters), "delta")
-    gradients = np.empty(a.shape, a.dtype), np.empty(w.shape, a.dtype), np.empty(conv.filters, a.dtype)
-    _run(_trace_backward, conv, a.size // len(w), 2 * w.size, [delta, a, w], gradients)
-    return gradients
-
-
-def _filters_last(w: np.ndarray, channels_first: bool) -> np.ndarray:
-    if w.ndim != 4 or not w.size:
-        axes = "(out, in / groups, kh, kw)" if channels_first else "(kh, kw, in / groups, out)"
-        raise ValueError(f"expected w of shape {axes}, got {w.shape}")
-    return w.transpose(2, 3, 1, 0) if channels_first else w
-
-
-def _conv_geometry(
-    x: np.ndarray, w: np.ndarray, sizes: tuple[Sizes, Padding, Sizes], groups: int, first: bool
-) -> Convolution:
-    filters, sample = _filters_last(w, first), channels_last_shape(x.shape, "x", first)[1:]
-    if sample[-1] != filters.shape[2] * whole_number(groups, "groups"):
-        raise ValueError(
-            f"expected x with {filters.shape[2] * groups} channels, for w of {w.shape} in {groups} group(s), got "
-            f"{sample[-1]} in {x.shape} with channels_first={first}"
-        )
-    return Convolution(Sliding.of(2, filters.shape[:2], *sizes).window(sample), filters.shape[3], int(groups))
+    a, delta, w = inputs = operands("a delta w", a, delta, w)
+    return _backward(_dense_layer, a.dtype, delta.shape, a.shape, w.shape).results(inputs)
 
 
 def conv2d(
@@ -140,12 +116,9 @@ def conv2d(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """y = φ(x)·F + b"""
-    x, w, *bias = _with_bias(x, w, b, "x")
-    conv = _conv_geometry(x, w, (stride, padding, dilation), groups, channels_first)
-    out = result(out, users_shape((len(x), *conv.output_shape), channels_first), x.dtype)
-    inputs = [channels_last(x, channels_first), _filters_last(w, channels_first), _bias(bias, conv, x.dtype)]
-    _run(_trace_forward, conv, len(x), conv.positions * w.size, inputs, [channels_last(out, channels_first)])
-    return out
+    x, w, *bias = inputs = operands("x w", x, w) if b is None else operands("x w b", x, w, b)
+    form = x.shape, w.shape, channels_first, groups, stride, padding, dilation
+    return _forward(_convolution_layer, x.dtype, bias[0].shape if bias else None, *form).result(inputs, out)
 
 
 def conv2d_backward(
@@ -160,35 +133,36 @@ def conv2d_backward(
     channels_first: bool = False,
 ) -> Gradients:
     """(∂x, ∂F, ∂b) = (col2im(δ·Fᵀ), φ(x)ᵀ·δ, the column sums of δ)"""
-    x, delta, w = operands(x=x, delta=delta, w=w)
-    conv = _conv_geometry(x, w, (stride, padding, dilation), groups, channels_first)
-    expect_shape(delta, users_shape((len(x), *conv.output_shape), channels_first), "delta")
-    dx, dw, db = np.empty(x.shape, x.dtype), np.empty(w.shape, x.dtype), np.empty(conv.filters, x.dtype)
-    inputs = [channels_last(delta, channels_first), channels_last(x, channels_first), _filters_last(w, channels_first)]
-    outputs = [channels_last(dx, channels_first), _filters_last(dw, channels_first), db]
-    _run(_trace_backward, conv, len(x), 2 * conv.positions * w.size, inputs, outputs)
-    return dx, dw, db
+    x, delta, w = inputs = operands("x delta w", x, delta, w)
+    form = x.shape, w.shape, channels_first, groups, stride, padding, dilation
+    return _backward(_convolution_layer, x.dtype, delta.shape, *form).results(inputs)
 
 
-def _pool_input(window: Window, x: Reference) -> Tensor:
-    return Tensor(x, (window.y.size, window.x.size, window.channels))
+class _MaxPool:
+    def __init__(self, x: Shape, channels_first: bool, kernel_size: Any, stride: Any, *sizes: Any) -> None:
+        self.layout, self.x = Layout(channels_first), x
+        self.sample = self.layout.sample_shape(x, "x")
+        sliding = Sliding.of(2, kernel_size, kernel_size if stride is None else stride, *sizes)
+        self.window: Window = sliding.check_pooling().window(self.sample)
+        self.pooled = self.window.y.out, self.window.x.out, self.window.channels
+        self.y, self._work = self.layout.users_shape(x[0], self.pooled), 2 * ELEMENT_WORK * math.prod(self.sample)
 
+    def forward(self, dtype: np.dtype, _: None) -> Operation:
+        def trace(plan: Plan, x: Reference, out: Reference) -> None:
+            images = self.layout.read(plan, x, self.sample)
+            self.layout.write(plan, out, self.pooled, lambda y: pooling.max_pool(plan, images, self.window, out=y))
 
-def _trace_pool(plan: Plan, window: Window, x: Reference, y: Reference) -> None:
-    pooled = pooling.max_pool(plan, _pool_input(window, x), window)[0]
-    copy(plan, pooled, Tensor(y, pooled.shape))
+        return Operation(planned(trace, 2, dtype, self.x[0], self._work), dtype, [self.y])
 
+    def backward(self, dtype: np.dtype, delta_shape: Shape) -> Operation:
+        expect_shape(delta_shape, self.y, "delta")
 
-def _trace_pool_backward(plan: Plan, window: Window, delta: Reference, x: Reference, dx: Reference) -> None:
-    winners = pooling.max_pool(plan, _pool_input(window, x), window)[1]
-    copy(plan, pooling.max_pool_backward(plan, Tensor(delta, winners.shape), winners, window), _pool_input(window, dx))
+        def trace(plan: Plan, x: Reference, delta: Reference, out: Reference) -> None:
+            winners = pooling.max_pool(plan, self.layout.read(plan, x, self.sample), self.window)[1]
+            job = plan, self.layout.read(plan, delta, self.pooled), winners, self.window
+            self.layout.write(plan, out, self.sample, lambda dx: pooling.max_pool_backward(*job, dx))
 
-
-def _pool_geometry(x: np.ndarray, sliding: Sliding, channels_first: bool) -> tuple[Window, tuple[int, ...], int]:
-    """The window, the shape of the user's result, and the work for one sample."""
-    window = sliding.check_pooling().window(channels_last_shape(x.shape, "x", channels_first)[1:])
-    shape = len(x), window.y.out, window.x.out, window.channels
-    return window, users_shape(shape, channels_first), 8 * math.prod(x.shape[1:])
+        return Operation(planned(trace, 3, dtype, self.x[0], 2 * self._work), dtype, [self.x])
 
 
 def max_pool2d(
@@ -203,14 +177,9 @@ def max_pool2d(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The largest value in each window. The stride defaults to the kernel's size."""
-    (x,), sliding = (
-        operands(x=x),
-        Sliding.of(2, kernel_size, kernel_size if stride is None else stride, padding, dilation, ceil_mode),
-    )
-    window, shape, work = _pool_geometry(x, sliding, channels_first)
-    out = result(out, shape, x.dtype)
-    _run(_trace_pool, window, len(x), work, [channels_last(x, channels_first)], [channels_last(out, channels_first)])
-    return out
+    (x,) = inputs = operands("x", x)
+    form = x.shape, channels_first, kernel_size, stride, padding, dilation, ceil_mode
+    return _forward(_MaxPool, x.dtype, None, *form).result(inputs, out)
 
 
 def max_pool2d_backward(
@@ -226,10 +195,6 @@ def max_pool2d_backward(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """∂x: each δ goes to the largest element of its window, the first of equals."""
-    x, delta = operands(x=x, delta=delta)
-    sliding = Sliding.of(2, kernel_size, kernel_size if stride is None else stride, padding, dilation, ceil_mode)
-    window, shape, work = _pool_geometry(x, sliding, channels_first)
-    expect_shape(delta, shape, "delta")
-    out, inputs = result(out, x.shape, x.dtype), [channels_last(array, channels_first) for array in (delta, x)]
-    _run(_trace_pool_backward, window, len(x), work, inputs, [channels_last(out, channels_first)])
-    return out
+    x, delta = inputs = operands("x delta", x, delta)
+    form = x.shape, channels_first, kernel_size, stride, padding, dilation, ceil_mode
+    return _backward(_MaxPool, x.dtype, delta.shape, *form).result(inputs, out)

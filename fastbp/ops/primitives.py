@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,34 +10,64 @@ from numpy.typing import ArrayLike
 from fastbp.checks import one_of, whole_number
 from fastbp.engine import parts_for
 from fastbp.geometry import Padding, Sizes, Sliding, check_size
+from fastbp.kernels import sums
 from fastbp.kernels.activations import parallel_hadamard
 from fastbp.kernels.im2row import Window, parallel_col2im, parallel_im2row
-from fastbp.kernels.sums import parallel_column_sums
 from fastbp.layers.activations import BY_NAME, ElementwiseLayer
-from fastbp.ops.arrays import channels_last, channels_last_shape, compute, expect_shape, operands, result
+from fastbp.ops.arrays import FLOAT64, Shape, checked_output, expect_shape, operands
+from fastbp.ops.layouts import Layout
+from fastbp.ops.operation import ELEMENT_WORK, Operation, launched, planned, remembered
+from fastbp.passes import direct
 from fastbp.passes.reductions import LINE, padded
-from fastbp.runtime.threads import launch
-
-ELEMENT_WORK = 8  # moving one number takes about as long as this many multiply-adds
+from fastbp.passes.transposing import transpose_samples
+from fastbp.runtime.plan import Plan
+from fastbp.runtime.program import thread_workspace
+from fastbp.runtime.symbols import Reference, Tensor
 
 
 class _Patches:
     """The geometry of φ for one batch of images."""
 
-    def __init__(self, x_shape: Sequence[int], sliding: Sliding, channels_first: bool) -> None:
+    def __init__(self, x_shape: Any, channels_first: bool, *sizes: Any) -> None:
         self.x_shape = tuple(whole_number(size, "x_shape", 0, math.inf) for size in np.atleast_1d(x_shape).tolist())
-        self.batch, *sample = channels_last_shape(self.x_shape, "x", channels_first)
-        self.window: Window = sliding.window(tuple(sample))
+        self.layout = Layout(channels_first)
+        self.sample, self.batch = self.layout.sample_shape(self.x_shape, "x"), self.x_shape[0]
+        self.window: Window = Sliding.of(2, *sizes).window(self.sample)
         y, x, channels = self.window
-        self.shape = self.batch * y.out * x.out, y.kernel * x.kernel * channels
-        check_size((y.out * x.out, self.shape[1]), "one sample's rows")
-        self.parts, self._channels_first = parts_for(ELEMENT_WORK * math.prod(self.shape)), channels_first
+        self.positions, self.taps = y.out * x.out, y.kernel * x.kernel
+        check_size((self.positions, self.taps * channels), "one sample's rows")
+        self.shape = self.batch * self.positions, self.taps * channels
+        self.work = ELEMENT_WORK * self.positions * self.shape[1]  # of one sample
+        self.is_transposed = channels_first and channels > 1
 
-    def taps_first(self, rows: np.ndarray) -> np.ndarray:
-        """A view of the user's rows with the columns in the kernels' order."""
-        if not self._channels_first:
-            return rows
-        return rows.reshape(len(rows), self.window.channels, self.shape[1] // self.window.channels).swapaxes(1, 2)
+
+@remembered
+def _im2row(dtype: np.dtype, *form: Any) -> Operation:
+    p = _Patches(*form)
+
+    def trace(plan: Plan, x: Reference, out: Reference) -> None:
+        rows = direct.gather(plan, p.layout.read(plan, x, p.sample), p.window)
+        transpose_samples(plan, rows, p.taps, out, p.positions)
+
+    if p.is_transposed:
+        return Operation(planned(trace, 2, dtype, p.batch, p.work), dtype, [p.shape])
+    lines, parts = p.batch * p.window.y.out, parts_for(p.batch * p.work)
+    return Operation(launched(parallel_im2row, [dtype] * 2, *p.window, lines, parts=parts), dtype, [p.shape])
+
+
+@remembered
+def _col2im(dtype: np.dtype, rows_shape: Shape, *form: Any) -> Operation:
+    p = _Patches(*form)
+    expect_shape(rows_shape, p.shape, "rows")
+
+    def trace(plan: Plan, given: Reference, out: Reference) -> None:
+        rows = transpose_samples(plan, Tensor(given, (p.positions, p.shape[1])), p.sample[-1], matrices=p.positions)
+        p.layout.write(plan, out, p.sample, lambda x: direct.scatter(plan, rows, p.window, Tensor(x, p.sample)))
+
+    if p.is_transposed:
+        return Operation(planned(trace, 2, dtype, p.batch, p.work), dtype, [p.x_shape])
+    lines, parts = p.batch * p.window.y.size, parts_for(p.batch * p.work)
+    return Operation(launched(parallel_col2im, [dtype] * 2, *p.window, lines, parts=parts), dtype, [p.x_shape])
 
 
 def im2row(
@@ -50,15 +81,8 @@ def im2row(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """φ(x), of (N·OH·OW, kh·kw·C): a row for each output position, a column for each kernel offset and channel."""
-    (x,) = operands(x=x)
-    patches = _Patches(x.shape, Sliding.of(2, kernel_size, stride, padding, dilation), channels_first)
-    out, lines = result(out, patches.shape, x.dtype), patches.batch * patches.window.y.out
-
-    def gather(images: np.ndarray, rows: np.ndarray) -> None:
-        launch(parallel_im2row, images, rows, *patches.window, lines, parts=patches.parts)
-
-    compute(gather, [channels_last(x, channels_first)], [patches.taps_first(out)])
-    return out
+    (x,) = inputs = operands("x", x)
+    return _im2row(x.dtype, x.shape, channels_first, kernel_size, stride, padding, dilation).result(inputs, out)
 
 
 def col2im(
@@ -73,16 +97,9 @@ def col2im(
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """The adjoint of `im2row`: adds each entry of `rows` to the element of x that it was copied from."""
-    (rows,) = operands(rows=rows)
-    patches = _Patches(x_shape, Sliding.of(2, kernel_size, stride, padding, dilation), channels_first)
-    expect_shape(rows, patches.shape, "rows")
-    out, lines = result(out, patches.x_shape, rows.dtype), patches.batch * patches.window.y.size
-
-    def scatter(rows: np.ndarray, images: np.ndarray) -> None:
-        launch(parallel_col2im, rows, images, *patches.window, lines, parts=patches.parts)
-
-    compute(scatter, [patches.taps_first(rows)], [channels_last(out, channels_first)])
-    return out
+    (rows,) = inputs = operands("rows", rows)
+    operation = _col2im(rows.dtype, rows.shape, x_shape, channels_first, kernel_size, stride, padding, dilation)
+    return operation.result(inputs, out)
 
 
 def im2row_indices(
@@ -97,54 +114,52 @@ def im2row_indices(
 ) -> np.ndarray:
     """The matrix M in compact form: the flat index in x that each entry of φ(x) copies, or −1 in the padding."""
     sizes = kernel_size, stride, padding, dilation
-    patches = _Patches(x_shape, Sliding.of(2, *sizes), channels_first)
-    out = result(out, patches.shape, np.dtype(np.int64))
+    patches, index = _Patches(x_shape, channels_first, *sizes), np.dtype(np.int64)
+    out = np.empty(patches.shape, index) if out is None else checked_output(out, patches.shape, index)
     counted_from_one = np.arange(1.0, math.prod(patches.x_shape) + 1).reshape(patches.x_shape)
     return np.subtract(im2row(counted_from_one, *sizes, channels_first=channels_first), 1, out, casting="unsafe")
 
 
-def _column_sums(matrix: np.ndarray) -> np.ndarray:
-    """In float64."""
-    (rows, columns), parts = matrix.shape, parts_for(ELEMENT_WORK * matrix.size)
-    totals = np.empty((min(parts, rows) or 1, padded(columns)))
-    launch(parallel_column_sums, matrix, totals, totals.shape[1], rows, columns, parts=len(totals))
-    return totals[:, :columns].sum(axis=0)
+@remembered
+def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Operation:
+    if len(shape) < 2:
+        raise ValueError(f"expected delta with a batch axis and a channel axis, got shape {shape}")
+    size, channels = math.prod(shape), shape[1 if channels_first else -1]
+    if not size:
+        return Operation(None, dtype, [(channels,)])
+    plane, parts = math.prod(shape[2:]) if channels_first else 1, parts_for(ELEMENT_WORK * size)
+    joined = LINE if plane == 1 and channels < 4 * LINE and channels % LINE else 1  # narrow rows would not fill vectors
+    sizes = sums.Terms(size // (channels * plane), channels, plane, joined, padded(joined * channels) + LINE)
+    run = launched(sums.parallel_channel_sums, [FLOAT64, dtype, dtype], sizes, parts=parts)
+
+    def with_totals(addresses: list[int]) -> None:
+        workspace = thread_workspace()
+        workspace.reserve(parts * sizes.stride * FLOAT64.itemsize)
+        run([workspace.address, *addresses])
+
+    return Operation(with_totals, dtype, [(channels,)])
 
 
 def bias_grad(delta: ArrayLike, channels_first: bool = False, *, out: np.ndarray | None = None) -> np.ndarray:
     """The sums of δ over every axis but the channels'. They are accurate in float32 over any number of rows."""
-    (delta,) = operands(delta=delta)
-    if delta.ndim < 2:
-        raise ValueError(f"expected delta with a batch axis and a channel axis, got shape {delta.shape}")
-    channels, flat = delta.shape[1 if channels_first else -1], np.ascontiguousarray(delta).reshape(-1)
-    out = result(out, (channels,), delta.dtype)
-    if not flat.size:
-        out[...] = 0
-    elif channels_first and delta.ndim > 2:
-        out[...] = _column_sums(flat.reshape(len(delta), -1)).reshape(channels, -1).sum(axis=1)
-    elif channels >= LINE or flat.size < LINE * LINE * channels:
-        out[...] = _column_sums(flat.reshape(-1, channels))
-    else:  # several narrow rows count as one, which fills the vectors
-        width = LINE * channels
-        whole, rest = np.split(flat, [flat.size // width * width])
-        sums = np.concatenate([_column_sums(whole.reshape(-1, width)), rest])
-        out[...] = sums.reshape(-1, channels).sum(axis=0)
-    return out
+    (delta,) = inputs = operands("delta", delta)
+    return _bias_grad(delta.dtype, delta.shape, channels_first).result(inputs, out)
+
+
+@remembered
+def _hadamard(dtype: np.dtype, shape: Shape, z_shape: Shape, activation: Any) -> Operation:
+    if not isinstance(activation, ElementwiseLayer):
+        name = activation.lower().replace("_", "") if isinstance(activation, str) else activation
+        activation = BY_NAME[one_of(name, "activation, unless an element-wise layer,", BY_NAME)]()
+    expect_shape(z_shape, shape, "z")
+    size, slope = math.prod(shape), activation.nonlinearity().slope
+    run = launched(parallel_hadamard, [dtype] * 3, slope, size, parts=parts_for(ELEMENT_WORK * size))
+    return Operation(run, dtype, [shape], works_in_place=True)
 
 
 def hadamard(
     grad: ArrayLike, z: ArrayLike, activation: str | ElementwiseLayer, *, out: np.ndarray | None = None
 ) -> np.ndarray:
     """grad ⊙ f′(z), in one pass. `activation` is a name such as "relu", or an element-wise layer."""
-    if not isinstance(activation, ElementwiseLayer):
-        name = activation.lower().replace("_", "") if isinstance(activation, str) else activation
-        activation = BY_NAME[one_of(name, "activation, unless an element-wise layer,", BY_NAME)]()
-    (grad, z), slope = operands(grad=grad, z=z), activation.nonlinearity().slope
-    expect_shape(z, grad.shape, "z")
-    out = result(out, grad.shape, grad.dtype)
-
-    def multiply(grad: np.ndarray, z: np.ndarray, out: np.ndarray) -> None:
-        launch(parallel_hadamard, grad, z, slope, out, out.size, parts=parts_for(ELEMENT_WORK * out.size))
-
-    compute(multiply, [grad, z], [out])
-    return out
+    grad, z = inputs = operands("grad z", grad, z)
+    return _hadamard(grad.dtype, grad.shape, z.shape, activation).result(inputs, out)

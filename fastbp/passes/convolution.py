@@ -17,10 +17,6 @@ def _name_pass(plan: Plan, phase: str, algorithm: str) -> None:
     plan.label = plan.label._replace(phase=phase, algorithm=algorithm)
 
 
-def _output(plan: Plan, shape: tuple[int, ...], out: Reference | None) -> Tensor:
-    return Tensor(out, shape) if out else plan.tensor(shape)
-
-
 def _winograd(plan: Plan, conv: Convolution, is_backward: bool) -> tuple[Tiling | None, regrouping.Regrouping | None]:
     """The tiling, if Winograd pays, and the regrouping that it needs, if there is a stride."""
     if not (blocks := regrouping.without_stride(conv)):
@@ -33,7 +29,7 @@ def forward(
     plan: Plan, conv: Convolution, x: Tensor, w: Reference, epilogue: Epilogue, out: Reference | None = None
 ) -> Tensor:
     """epilogue(φ(x)·F)"""
-    x, y = x.reshape(conv.input_shape), _output(plan, conv.output_shape, out)
+    x, y = x.reshape(conv.input_shape), plan.output(conv.output_shape, out)
     tiling, blocks = _winograd(plan, conv, is_backward=False)
     _name_pass(plan, plan.label.phase, "winograd" if tiling else "direct")
     if tiling:
@@ -72,7 +68,7 @@ def backward(
     out: Reference | None = None,
 ) -> Tensor:
     """Writes ∂F = φ(x)ᵀ·δ to `dw` unless that is None. Returns gate(∂x), which is computed unless `gate` is None."""
-    delta, x, dx = delta.reshape(conv.output_shape), x.reshape(conv.input_shape), _output(plan, conv.input_shape, out)
+    delta, x, dx = delta.reshape(conv.output_shape), x.reshape(conv.input_shape), plan.output(conv.input_shape, out)
     job, (tiling, blocks) = _Backward(conv, delta, w, gate, x, dw, dx), _winograd(plan, conv, is_backward=True)
     if not (gate or dw):
         return dx

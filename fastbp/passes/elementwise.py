@@ -1,5 +1,6 @@
 """Element-wise passes, and the epilogue that other passes can apply on their way out."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,6 +71,19 @@ def scale_and_shift(
     out, block = out or plan.tensor(x.shape), plan.pixels(x)
     block.call(batch_norm.scale_and_shift, block.of(x), affine, f, block.of(out), block.count, x.channels)
     return out
+
+
+def fold_norm(
+    plan: Plan, w: Reference, bias: Reference | None, norm: batch_norm.PerChannel, shape: tuple[int, ...]
+) -> tuple[Reference, Reference]:
+    """Weights of this shape, and a bias, that give norm(a·W + b)."""
+    rows, columns = math.prod(shape[:-1]), shape[-1]
+    zeros, new_w, new_bias = np.zeros(columns, plan.dtype), plan.buffer(rows * columns), plan.buffer(columns)
+    block, scaling = plan.before(rows), batch_norm.PerChannel(zeros, norm.scale, zeros)
+    start = block.first * columns
+    block.call(batch_norm.scale_and_shift, w + start, scaling, None, new_w + start, block.count, columns)
+    plan.before(1).call(batch_norm.scale_and_shift, bias or zeros, norm, None, new_bias, 1, columns)
+    return new_w, new_bias
 
 
 def finish_in_place(plan: Plan, y: Tensor, epilogue: Epilogue) -> None:

@@ -9,20 +9,25 @@ from fastbp.kernels import pooling
 from fastbp.kernels.activations import Elementwise
 from fastbp.kernels.im2row import Window
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.symbols import Tensor
+from fastbp.runtime.symbols import Reference, Tensor
 
 
-def max_pool(plan: Plan, x: Tensor, window: Window, f: Elementwise | None = None) -> tuple[Tensor, Tensor]:
+def max_pool(
+    plan: Plan, x: Tensor, window: Window, f: Elementwise | None = None, out: Reference | None = None
+) -> tuple[Tensor, Tensor]:
     """f(the maxima), and where in its window each was."""
     shape = window.y.out, window.x.out, window.channels
-    y, winners, block = plan.tensor(shape), plan.tensor(shape), plan.rows(shape[0], math.ceil(x.size / shape[0]))
+    y, winners = plan.output(shape, out), plan.tensor(shape)
+    block = plan.rows(shape[0], math.ceil(x.size / shape[0]))
     pointers = (tensor.at(block.sample) for tensor in (x, y, winners))
     block.call(pooling.max_pool, *pointers, window, f, block.first, block.count)
     return y, winners
 
 
-def max_pool_backward(plan: Plan, delta: Tensor, winners: Tensor, window: Window) -> Tensor:
-    dx = plan.tensor((window.y.size, window.x.size, window.channels))
+def max_pool_backward(
+    plan: Plan, delta: Tensor, winners: Tensor, window: Window, out: Reference | None = None
+) -> Tensor:
+    dx = plan.output((window.y.size, window.x.size, window.channels), out)
     block = plan.rows(window.y.size, window.x.size * window.channels)
     pointers = (tensor.at(block.sample) for tensor in (delta, winners, dx))
     block.call(pooling.max_pool_backward, *pointers, window, block.first, block.count)

@@ -142,7 +142,7 @@ class _Product:
     def by_rows(self) -> None:
         """Each part takes its own samples through all of W."""
         plan, weights, width, per_sample = self.plan, self.weights, self.tile.width, len(self.a.rows)
-        if weights.packed_size(width) * plan.dtype.itemsize <= PRIVATE_BYTES:
+        if weights.packed_size(width) * plan.dtype.itemsize <= PRIVATE_BYTES and not plan.keeps_weights:
             b = weights.pack_whole(plan.each_part(self.columns), Shares(plan, weights.packed_size(width)).own, width)
         else:
             b = weights.pack_shared(plan, plan.before(self.columns, width), width)
@@ -154,8 +154,12 @@ class _Product:
         """Each part takes all samples through its own columns of W."""
         plan, tile, depth = self.plan, self.tile, self.depth
         chunk = blocked(plan, tile, 1, self.rows, self.columns, depth, depth).column_block
+        kept = plan.keeps_weights and self.weights.pack_shared(plan, plan.before(self.columns, tile.width), tile.width)
         for block, own in plan.split_both(self.columns, tile.width, chunk, self.rows):
-            b = self.weights.pack_whole(block, plan.scratch(block.capacity * depth), tile.width)
+            if kept:
+                b = kept._replace(data=kept.data + block.first * depth)
+            else:
+                b = self.weights.pack_whole(block, plan.scratch(block.capacity * depth), tile.width)
             size = blocked(plan, tile, 1, len(own), block.count, depth, depth)
             self._multiply(block, b, plan.batch, own.start, block.first, size, self.flops * len(own) / self.rows)
 
@@ -182,7 +186,7 @@ class _Product:
 def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
     """C = epilogue(A·W)"""
     job, size = _Product(plan, a, weights, c, epilogue), weights.total_depth * weights.columns
-    is_plain = len(weights.taps) == 1 and not weights.transposed and not a.taps.any()
+    is_plain = len(weights.taps) == 1 and not (weights.transposed or a.taps.any() or plan.keeps_weights)
     if weights.groups > 1 or a.depthwise or size * plan.dtype.itemsize <= CPU.block_bytes:
         job.by_rows()
     elif is_plain and plan.parts > 1 and 2 * plan.parts * job.rows <= job.depth and job.columns <= 512:

@@ -24,7 +24,8 @@ class Regrouping:
         return self.inner.taps * self.inner.window.channels * self.inner.filters
 
     def expand(self, plan: Plan, w: Reference) -> Reference:
-        expanded, block = plan.buffer(self._size()), plan.split(self.filters.y.out)
+        expanded = plan.buffer(self._size())
+        block = (plan.before if plan.keeps_weights else plan.split)(self.filters.y.out)
         block.call(im2row.im2row, w, expanded, self.filters, block.first, block.count)
         return expanded
 

@@ -1,27 +1,46 @@
-"""Transposes, by the kernel that packs weights."""
+"""Changes of layout, for batches and for weights."""
 
-import numpy as np
-
-from fastbp.kernels import matmul
-from fastbp.passes.products import steps
-from fastbp.passes.reductions import LINE
+from fastbp.kernels.transposing import STRIP, Stack, transpose
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
 
 
-def transpose_samples(plan: Plan, x: Tensor, rows: int) -> Tensor:
-    """Each sample, seen as a matrix of this many rows, transposed."""
-    columns = x.size // rows
-    if 1 in (rows, columns):
+def transpose_samples(plan: Plan, x: Tensor, rows: int, out: Reference | None = None, matrices: int = 1) -> Tensor:
+    """Each sample is this many matrices of `rows` rows. Transposes them all."""
+    size = x.size // matrices
+    columns = size // rows
+    if 1 in (rows, columns) and not out:
         return x
-    y, block = plan.tensor((columns, rows)), plan.rows(1, x.size)
-    packing = matmul.Packing(block.count, steps(block.capacity, x.size).repeat(2), columns, rows, columns, rows, 0)
-    block.call(matmul.pack_transposed, block.of(x), block.of(y), packing)
+    y = plan.output(x.shape, out)
+    if plan.by_samples or matrices > 1:
+        block = plan.rows(matrices, size)
+        source, target = Stack(block.of(x), size, columns), Stack(block.of(y), size, rows)
+        block.call(transpose, source, target, block.count, rows, columns, moved=2 * plan.batch * x.size)
+    else:
+        _transpose_in_pieces(plan, Stack(x.data, size, columns), Stack(y.data, size, rows), plan.batch, rows, columns)
     return y
 
 
-def transpose(plan: Plan, source: Reference, target: Reference, rows: int, columns: int) -> None:
-    """One large matrix. A part writes a few whole rows at a time."""
-    block = plan.split(columns, LINE, chunk=LINE)
-    packing = matmul.Packing(1, np.zeros(2, np.int64), block.count, rows, columns, rows, 0)
-    block.call(matmul.pack_transposed, source + block.first, target + block.first * rows, packing)
+def _transpose_in_pieces(plan: Plan, source: Stack, target: Stack, count: int, rows: int, columns: int) -> None:
+    """Each part takes a stretch of the longer axis."""
+    block, moved = plan.split(max(rows, columns), STRIP), 2 * count * rows * columns
+    top, left = (block.first, 0) if rows > columns else (0, block.first)
+    source = source._replace(data=source.data + top * source.stride + left)
+    target = target._replace(data=target.data + left * target.stride + top)
+    sizes = (block.count, columns) if rows > columns else (rows, block.count)
+    block.call(transpose, source, target, count, *sizes, moved=moved)
+
+
+def reverse_axes(plan: Plan, source: Reference, shape: tuple[int, int, int], out: Reference | None = None) -> Reference:
+    """(a, b, c) → (c, b, a): weights from (out, in, taps) to (taps, in, out), or back."""
+    a, b, c = shape
+    out = out or plan.buffer(a * b * c)
+    if a == 1 or c == 1:  # a plain matrix
+        a, b, c = (b, 1, c) if a == 1 else (a, 1, b)
+    if b < STRIP:
+        _transpose_in_pieces(plan, Stack(source, c, b * c), Stack(out, a, b * a), b, a, c)
+    else:
+        block = plan.split(b)
+        stacks = Stack(source + block.first * c, c, b * c), Stack(out + block.first * a, a, b * a)
+        block.call(transpose, *stacks, block.count, a, c, moved=2 * a * b * c)
+    return out

@@ -20,7 +20,7 @@ from fastbp.runtime.symbols import Affine, Buffer, Reference, Tensor, variable
 from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU
 
-START, COUNT, SPAN, RESUMED, PART, STEP = map(variable, range(symbols.WORKSPACE))
+START, COUNT, SPAN, RESUMED, PART, STEP = map(variable, range(symbols.FRAME))
 CALL_BYTES = 4096  # a call on less data than this is mostly overhead
 MOST_UNROLLED = 32  # blocks of one sample, beyond which they get a loop of their own
 
@@ -105,12 +105,14 @@ class Block:
 
 
 class Plan:
-    def __init__(self, batch: int, dtype: DTypeLike, parts: int) -> None:
-        self.batch, self.dtype, self.parts = batch, np.dtype(dtype), parts
+    """If it `keeps_weights`, they are prepared in a section "weights", which need only run again once they change."""
+
+    def __init__(self, batch: int, dtype: DTypeLike, parts: int, keeps_weights: bool = False) -> None:
+        self.batch, self.dtype, self.parts, self.keeps_weights = batch, np.dtype(dtype), parts, keeps_weights
         self.label = Label()
         self.inputs: dict[str, int] = {}
         self.faults: list[str] = []
-        self.sections: dict[str, list[Phase]] = {}
+        self.sections: dict[str, list[Phase]] = {"weights": []} if keeps_weights else {}
         # Unless the samples share out evenly, each call splits its rows instead, in a phase of its own.
         self.by_samples = -(-batch // parts) * parts <= 1.13 * batch
         self.section("main")
@@ -130,11 +132,15 @@ class Plan:
 
     def fault(self, meaning: str) -> Fault:
         self.faults.append(meaning)
-        return Fault(Reference(variable(symbols.SHARED), np.dtype(np.int64)), STEP, len(self.faults))
+        return Fault(Reference(variable(symbols.FRAME), np.dtype(np.int64)), STEP, len(self.faults))
 
     def tensor(self, shape: tuple[int, ...], persistent: bool = False) -> Tensor:
         size = math.prod(shape) * self.dtype.itemsize
         return Tensor(Reference(Buffer(self.batch * size, size, persistent=persistent), self.dtype), shape)
+
+    def output(self, shape: tuple[int, ...], out: Reference | None) -> Tensor:
+        """A tensor at `out`, or else a new one."""
+        return Tensor(out, shape) if out else self.tensor(shape)
 
     def buffer(self, size: int, dtype: DTypeLike | None = None) -> Reference:
         """Room for `size` numbers, which all parts see."""
@@ -184,7 +190,10 @@ class Plan:
 
     def before(self, items: int, grain: int = 1, chunk: int | None = None) -> Block:
         """A loop ahead of the current phase, for preparing weights without breaking up a loop over samples."""
-        return self._split(self._before, items, grain, chunk, range(self.parts))
+        phase = [] if self.keeps_weights else self._before
+        if self.keeps_weights:
+            self.sections["weights"].append(phase)
+        return self._split(phase, items, grain, chunk, range(self.parts))
 
     def each_part(self, items: int) -> Block:
         """A loop in which every part goes over all the items, to prepare its own copy of small weights."""

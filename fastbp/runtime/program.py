@@ -1,21 +1,25 @@
 """A finished plan as the runner's tables, and the Python side of running it."""
 
 import array
+import ctypes
 import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fastbp.runtime import layout, runner, threads
+from fastbp.runtime import layout, runner
 from fastbp.runtime.compiler import entry_address, flatten
 from fastbp.runtime.plan import Call, Loop, Plan, PythonCall
-from fastbp.runtime.symbols import SHARED, VARIABLES, WORKSPACE, Affine, Buffer, Reference, Tensor, null, variable
+from fastbp.runtime.pool import Launcher, as_word
+from fastbp.runtime.symbols import VARIABLES, WORKSPACE, Affine, Buffer, Reference, Tensor, address, variable
 
 INDEX = np.dtype(np.int64)
-LAUNCH = flatten((0, null(INDEX), 0, 0), [])
+NO_WORDS = np.empty(0, INDEX)
+_run_workers = Launcher(runner.run_workers, NO_WORDS, 0)
 
 
 class Stopped(Exception):
@@ -30,13 +34,13 @@ class Workspace:
     """The memory that programs run in. It grows to the largest, and serves one run at a time."""
 
     def __init__(self) -> None:
-        self.memory, self.address = np.empty(0, np.uint8), 0
+        self.memory, self.address, self.size = np.empty(0, np.uint8), 0, 0
 
     def reserve(self, size: int) -> None:
-        if size > len(self.memory):
-            self.memory = np.empty(0, np.uint8)  # the old block goes before the new one comes
+        if size > self.size:
+            self.size, self.memory = 0, np.empty(0, np.uint8)  # the old block goes before the new one comes
             self.memory = layout.aligned_zeros(size, np.dtype(np.uint8))
-            self.address = self.memory.ctypes.data
+            self.address, self.size = address(self.memory), size
 
 
 _this_thread = threading.local()
@@ -52,8 +56,8 @@ def thread_workspace() -> Workspace:
 class Segment:
     """Phases that run in one launch."""
 
-    def __init__(self, phases: list[list[Loop]], parts: int, resolve: Callable[[Any], Affine]) -> None:
-        self.parts, self.calls = parts, [call for phase in phases for loop in phase for call in loop.calls]
+    def __init__(self, phases: list[list[Loop]], plan: Plan, resolve: Callable[[Any], Affine]) -> None:
+        self.parts, self.calls = plan.parts, [call for phase in phases for loop in phase for call in loop.calls]
         loops, calls, terms, words = [], [], [], []  # type: ignore[var-annotated]
         for loop in itertools.chain(*phases):
             sharing = loop.items, loop.grain, loop.chunk, loop.parts.start, len(loop.parts)
@@ -64,32 +68,33 @@ class Segment:
                 for index, value in enumerate(map(resolve, call.words)):
                     words.append(value.constant)
                     terms += [runner.TermRow(index, name, factor) for name, factor in value.terms.items() if factor]
-                address = entry_address(call.kernel, call.description)
-                calls.append(runner.CallRow(address, first_word, len(words), first_term, len(terms)))
+                entry = entry_address(call.kernel, call.description)
+                calls.append(runner.CallRow(entry, first_word, len(words), first_term, len(terms)))
         starts = list(itertools.accumulate(map(len, phases), initial=0))
         self._arrays = [np.array(table, INDEX) for table in (starts, loops, calls, terms, words)]
-        tables = runner.Tables(len(phases), len(calls), *self._arrays, runner.YIELD_ADDRESS)  # type: ignore[call-arg]
+        counts = len(phases), len(calls), 1 + len(plan.inputs)
+        tables = runner.Tables(*counts, *self._arrays, runner.YIELD_ADDRESS)  # type: ignore[call-arg]
         leaves: list[Any] = []
-        description = flatten((tables, runner.Run(0, 0, *[null(INDEX)] * 3), 0, 0), leaves)
-        self._work = entry_address(runner.work, description)
-        self._table_words = array.array("q", map(threads.as_word, leaves[: len(tables)]))
-        self._shared = array.array("q", [0]) * (runner.CLAIMS + (parts + 1) * runner.LINE)
+        description = flatten((runner.Run(NO_WORDS, self.parts, 0, 0, 0, 1, NO_WORDS), tables), leaves)
+        self._frame = array.array("q", [0]) * (runner.CLAIMS + self.parts * runner.LINE)
+        self._frame[: len(leaves)] = array.array("q", map(as_word, leaves))
+        self._frame[runner.WORK_ADDRESS], self._frame[runner.TICKS] = entry_address(runner.work, description), 0
 
-    def launcher(self, inputs: array.array, first_step: int, steps: int, ticks: int) -> Callable[[], tuple[int, int]]:
-        """A function that runs the phases on what `inputs` then holds. It returns a fault's code and step, or zeros."""
-        shared, cleared = self._shared[:], self._shared
-        inputs[SHARED - WORKSPACE] = shared_address = shared.buffer_info()[0]
-        words = self._table_words + array.array(
-            "q", (first_step, steps, shared_address, ticks, inputs.buffer_info()[0])
-        )
-        arguments = array.array("q", (self._work, *words.buffer_info(), self.parts))
+    def launch(self, workspace: int, inputs: list[int], first_step: int, steps: int, ticks: int) -> array.array:
+        """Returns the run's frame."""
+        frame = self._frame[:]
+        frame.fromlist([workspace, *inputs])
+        frame[0] = words = frame.buffer_info()[0]
+        frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = first_step, steps, ticks
+        _run_workers(words, self.parts, partial(_work_as, frame) if self.parts > 1 else None)
+        return frame
 
-        def launch(_alive: object = (words, inputs)) -> tuple[int, int]:
-            shared[:] = cleared
-            threads.launch_words(runner.run_workers, LAUNCH, arguments, self.parts)
-            return shared[runner.FAULT], shared[runner.FAULT + 1]
 
-        return launch
+def _work_as(frame: array.array, worker: int) -> None:
+    """`runner.start_worker`, for a Python thread."""
+    arguments = frame[: runner.ARGUMENTS]
+    arguments[runner.WORKER] = worker
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(frame[runner.WORK_ADDRESS])(arguments.buffer_info()[0])
 
 
 class Program:
@@ -98,8 +103,7 @@ class Program:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._offsets, self.workspace_size = layout.place(plan)
-        self.slots = {name: index - WORKSPACE for name, index in plan.inputs.items()}
-        self._no_inputs = array.array("q", [0]) * (VARIABLES - WORKSPACE)
+        assert max(plan.inputs.values(), default=0) < VARIABLES
         self._sections: dict[str, list[Segment | PythonCall]] = {}
 
     def _resolve(self, word: Any) -> Affine:
@@ -107,7 +111,7 @@ class Program:
             base = word.base
             start = self._offsets[base] + variable(WORKSPACE) if isinstance(base, Buffer) else self._resolve(base)
             return start + word.offset * word.dtype.itemsize
-        return word if isinstance(word, Affine) else Affine({}, threads.as_word(word))
+        return word if isinstance(word, Affine) else Affine({}, as_word(word))
 
     def segments(self, section: str = "main") -> list[Segment | PythonCall]:
         """A section's kernels are compiled when it first runs."""
@@ -116,7 +120,7 @@ class Program:
             segments: list[Segment | PythonCall] = []
             for in_python, group in itertools.groupby(phases, lambda phase: isinstance(phase, PythonCall)):
                 run = list(group)
-                segments += run if in_python else [Segment(run, self.plan.parts, self._resolve)]
+                segments += run if in_python else [Segment(run, self.plan, self._resolve)]
             self._sections[section] = segments
         return self._sections[section]
 
@@ -130,36 +134,34 @@ class Program:
         start, dtype = self._resolve(tensor.data).constant, tensor.data.dtype
         return np.ndarray((self.plan.batch, *tensor.shape), dtype, workspace.memory, start)
 
-    def variables(self, workspace: Workspace, inputs: Mapping[str, int]) -> array.array:
-        workspace.reserve(self.workspace_size)
-        values = self._no_inputs[:]
-        values[0] = workspace.address
-        for name, slot in self.slots.items():
-            values[slot] = inputs.get(name, 0)
-        return values
+    def run(self, workspace: Workspace, inputs: Mapping[str, int], section: str = "main", **options: Any) -> None:
+        """As `launch`, with the inputs by name. Those left out are 0."""
+        self.launch(workspace, [inputs.get(name, 0) for name in self.plan.inputs], section, **options)
 
-    def run(
+    def launch(
         self,
         workspace: Workspace,
-        inputs: Mapping[str, int],
+        inputs: list[int],
         section: str = "main",
         steps: int = 1,
         context: Any = None,
         ticks: Mapping[Segment, np.ndarray] | None = None,
     ) -> None:
         """Runs a section `steps` times. `inputs` holds numbers and addresses, whose arrays the caller keeps alive."""
-        values, segments = self.variables(workspace, inputs), self.segments(section)
-        at_once = steps if len(segments) == 1 else 1
+        if self.workspace_size > workspace.size:
+            workspace.reserve(self.workspace_size)
+        segments = self._sections.get(section) or self.segments(section)
+        at_once = 1 if len(segments) > 1 else steps
         for step in range(0, steps, at_once):
             for segment in segments:
                 if isinstance(segment, PythonCall):
                     segment.function(context, step, *(self.view(workspace, tensor) for tensor in segment.tensors))
                     continue
-                code, faulty_step = segment.launcher(
-                    values, step, at_once, ticks[segment].ctypes.data if ticks else 0
-                )()
-                if code:
-                    raise Stopped(self.plan.faults[code - 1], faulty_step)
+                frame = segment.launch(
+                    workspace.address, inputs, step, at_once, address(ticks[segment]) if ticks else 0
+                )
+                if code := frame[runner.FAULT]:
+                    raise Stopped(self.plan.faults[code - 1], frame[runner.FAULT + 1])
 
 
 class Recent:

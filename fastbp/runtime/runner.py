@@ -12,9 +12,9 @@ from typing import NamedTuple
 from numba import njit, prange
 
 from fastbp.runtime.compiler import OPTIONS, kernel
-from fastbp.runtime.symbols import COUNT, PART, RESUMED, SPAN, START, STEP, VARIABLES, WORKSPACE
+from fastbp.runtime.symbols import COUNT, FRAME, PART, RESUMED, SPAN, START, STEP, VARIABLES, WORKSPACE
 from fastbp.simd.bridge import Index, Pointer, formula
-from fastbp.simd.memory import is_null, local
+from fastbp.simd.memory import address_of, is_null, local
 from fastbp.simd.system import (
     FLUSH_TO_ZERO,
     atomic_add,
@@ -36,9 +36,10 @@ else:
     _yield = ctypes.CDLL(None).sched_yield
 YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value
 
-# The workers share these words, each in a cache line of its own. One for each part's claims follows them.
+# A run has a *frame* of words to itself: a `Run` and the `Tables`, which are the arguments of `work`; then the words
+# that the workers share, each in a cache line of its own and with one claim for each part; then the run's inputs.
 LINE = 16
-FINISHED, FAULT, CLAIMS = 0, LINE, 2 * LINE
+FINISHED, FAULT, CLAIMS = 2 * LINE, 3 * LINE, 4 * LINE
 
 
 class LoopRow(NamedTuple):
@@ -72,6 +73,7 @@ class TermRow(NamedTuple):
 class Tables(NamedTuple):
     phase_count: int
     call_count: int
+    input_count: int  # the variables from WORKSPACE on
     phases: Pointer  # where each phase's loops start, and where the last one's stop
     loops: Pointer
     calls: Pointer
@@ -81,17 +83,23 @@ class Tables(NamedTuple):
 
 
 class Run(NamedTuple):
+    frame: Pointer
+    parts: int
+    worker: int
+    work_address: int
     first_step: int
     steps: int
-    shared: Pointer
     ticks: Pointer  # (parts, calls), or null if nobody is timing
-    inputs: Pointer  # the variables from WORKSPACE on
+
+
+WORKER, WORK_ADDRESS, FIRST_STEP, STEPS, TICKS = range(2, len(Run._fields))
+ARGUMENTS = len(Run._fields) + len(Tables._fields)
 
 
 class Fault(NamedTuple):
     """What a kernel needs to stop the run. No later phase runs after `report_fault`."""
 
-    shared: Pointer
+    frame: Pointer
     step: Index
     code: int
 
@@ -149,27 +157,29 @@ def run_part(tables: Tables, phase: int, part: int, variables: Pointer, argument
 
 
 @kernel
-def work(tables: Tables, run: Run, worker: int, parts: int) -> None:
+def work(run: Run, tables: Tables) -> None:
     """Runs the phases `run.steps` times, or until a kernel has reported a fault."""
-    variables, arguments = local(VARIABLES, run.inputs), local(MAX_WORDS, run.inputs)
-    for index in range(WORKSPACE, VARIABLES):
-        variables[index] = run.inputs[index - WORKSPACE]
+    frame, parts = run.frame, run.parts
+    variables, arguments = local(VARIABLES, frame), local(MAX_WORDS, frame)
+    variables[FRAME] = address_of(frame)
+    for index in range(tables.input_count):
+        variables[WORKSPACE + index] = frame[CLAIMS + parts * LINE + index]
     mode = float_mode()
     set_float_mode(mode | FLUSH_TO_ZERO)  # denormals would slow some cores a hundredfold
     is_alone = False  # whether the last phase had parts that no other worker came for
     for turn in range(run.steps * tables.phase_count):
         variables[STEP] = run.first_step + turn // tables.phase_count
         spins = tried = 0
-        while atomic_load(run.shared + FINISHED) < (turn + 1) * parts:
+        while atomic_load(frame + FINISHED) < (turn + 1) * parts:
             if tried < parts and (tried == 0 or is_alone or spins >= PATIENCE):
-                part = (worker + tried) % parts
-                claimed = atomic_replace(run.shared + CLAIMS + part * LINE, turn, turn + 1)
+                part = (run.worker + tried) % parts
+                claimed = atomic_replace(frame + CLAIMS + part * LINE, turn, turn + 1)
                 is_alone, tried = claimed if tried else is_alone, tried + 1
                 if claimed:
                     # A part that follows a fault sees it, for the fault came before its phase was finished.
-                    if not atomic_load(run.shared + FAULT):
+                    if not atomic_load(frame + FAULT):
                         run_part(tables, turn % tables.phase_count, part, variables, arguments, run.ticks)
-                    atomic_add(run.shared + FINISHED, 1)
+                    atomic_add(frame + FINISHED, 1)
             elif spins < SPINS:
                 spins += 1
                 pause()
@@ -180,20 +190,21 @@ def work(tables: Tables, run: Run, worker: int, parts: int) -> None:
 
 @kernel
 def report_fault(fault: Fault) -> None:
-    fault.shared[FAULT + 1], fault.shared[FAULT] = fault.step, fault.code
+    fault.frame[FAULT + 1], fault.frame[FAULT] = fault.step, fault.code
 
 
 @njit(parallel=True, nogil=True, **OPTIONS)
-def run_workers(work_address: int, words: Pointer, word_count: int, parts: int) -> None:
-    """Calls `work` once for each worker. `words` holds its arguments, up to the worker's number."""
+def run_workers(frame: Pointer, parts: int) -> None:
+    """Calls `work` once for each part, on all cores."""
     for worker in prange(parts):
-        start_worker(work_address, words, word_count, worker, parts)
+        start_worker(frame, worker)
 
 
 @kernel
-def start_worker(work_address: int, words: Pointer, word_count: int, worker: int, parts: int) -> None:
-    arguments = local(MAX_WORDS, words)
-    for word in range(word_count):
-        arguments[word] = words[word]
-    arguments[word_count], arguments[word_count + 1] = worker, parts
-    call_address(work_address, arguments)
+def start_worker(frame: Pointer, worker: int) -> None:
+    """`work` is called by its address, so that it is compiled once for both forms of `run_workers`."""
+    arguments = local(ARGUMENTS, frame)
+    for word in range(ARGUMENTS):
+        arguments[word] = frame[word]
+    arguments[WORKER] = worker
+    call_address(frame[WORK_ADDRESS], arguments)

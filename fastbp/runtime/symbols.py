@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,11 @@ import numpy as np
 
 from fastbp.simd.bridge import Index
 
-# The runner's variables. It sets the first six; those from WORKSPACE on come with each run.
-START, COUNT, SPAN, RESUMED, PART, STEP, WORKSPACE, SHARED, FIRST_INPUT = range(9)
-VARIABLES = 32
+# The runner's variables. Those from WORKSPACE on come with each run.
+START, COUNT, SPAN, RESUMED, PART, STEP, FRAME, WORKSPACE, FIRST_INPUT = range(9)
+VARIABLES = 256
+
+_word_at, _HEADER = ctypes.c_int64.from_address, object.__basicsize__
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +70,11 @@ class Reference:
 
 def reference(array: np.ndarray) -> Reference:
     return Reference(array, array.dtype)
+
+
+def address(array: np.ndarray) -> int:
+    """`array.ctypes.data`, five times sooner. In NumPy's binary interface it follows the object's header."""
+    return _word_at(id(array) + _HEADER).value
 
 
 def null(dtype: Any) -> Reference:

@@ -268,6 +268,11 @@ def inside_or(position: Index, size: Index, inside: Pointer, outside: Pointer) -
 
 
 @formula
+def address_of(pointer: Pointer) -> Index:
+    return Scalar(BUILDER.get().ptrtoint(pointer.value, INT64), np.dtype(np.int64))
+
+
+@formula
 def is_null(pointer: Pointer) -> Index:
     return Scalar(cgutils.is_null(BUILDER.get(), pointer.value), np.dtype(bool))
 

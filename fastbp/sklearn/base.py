@@ -17,10 +17,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 import fastbp as fb
 from fastbp.layers.base import Layer
 from fastbp.sklearn import solvers
-from fastbp.sklearn.objectives import GradientsOnly, UncorrectedAdam, objective
+from fastbp.sklearn.objectives import UncorrectedAdam, objective
 from fastbp.sklearn.settings import check_settings
 from fastbp.training.datasets import Examples
-from fastbp.training.optimizers import Optimizer
+from fastbp.training.optimizers import GradientsOnly, Optimizer
 
 ACTIVATIONS: dict[str, list[Layer]] = {
     "identity": [],

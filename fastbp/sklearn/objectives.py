@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastbp.gradient_guard import guard_gradients, stretches
+from fastbp.gradient_guard import stretches
 from fastbp.kernels import losses, updates
 from fastbp.model import Model
 from fastbp.passes.reductions import LINE
 from fastbp.runtime.plan import PART, STEP, Block, Label, Plan
-from fastbp.runtime.symbols import Reference, reference
+from fastbp.runtime.symbols import reference
 from fastbp.training.losses import CrossEntropy, ElementwiseLoss, Loss, LossSite
-from fastbp.training.optimizer_state import OptimizerState
-from fastbp.training.optimizers import Adam, Optimizer
+from fastbp.training.optimizers import Adam
 
 
 class _Penalised(Loss):
@@ -63,12 +62,3 @@ def objective(output_activation: str, alpha: float) -> Loss:
 
 class UncorrectedAdam(Adam):
     corrects_eps = False
-
-
-class GradientsOnly(Optimizer):
-    """Leaves the update to L-BFGS."""
-
-    def trace(
-        self, plan: Plan, model: Model, state: OptimizerState, names: tuple[str, ...], gradients: Reference
-    ) -> None:
-        guard_gradients(plan, model, names, gradients)

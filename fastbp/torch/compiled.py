@@ -49,7 +49,8 @@ class Kernel:
     def _borrow(self, parameters: Sequence[torch.Tensor]) -> fb.Network:
         with self._lock:
             net = self._idle.pop() if self._idle else fb.Network.blank(*self._settings)
-        model = net.engine.model
+        model, net.engine.revision = net.engine.model, net.engine.revision + 1
+        net.engine.tape_handover.owner = net.engine.gradient_handover.owner = None  # the ticket does their job
         if model.frozen != self._frozen:
             model.set_frozen(self._frozen)
         for name, tensor in zip(self.tensors, parameters, strict=True):

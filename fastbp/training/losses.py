@@ -19,7 +19,7 @@ from fastbp.parts import Part
 from fastbp.passes.reductions import Shares
 from fastbp.runtime.plan import STEP, Block, Label, Plan
 from fastbp.runtime.program import Program, Stopped, thread_workspace
-from fastbp.runtime.symbols import Reference, Tensor, null, reference
+from fastbp.runtime.symbols import Reference, Tensor, address, null, reference
 
 BAD_LOSS = "the loss is not finite"
 INT64 = np.dtype(np.int64).str
@@ -58,7 +58,7 @@ class Loss(Part):
         targets, parts = self.targets(y, sample_weight, len(rows), shape), parts_for(16 * math.prod(rows.shape))
         program = _program(self, len(rows), shape, dtype, rows.in_place_type, targets.layout, parts)
         result, gradient, stretch = np.empty(2), np.empty(rows.shape, dtype), Stretch(0, len(rows))
-        inputs = {"losses": result.ctypes.data, "gradient": gradient.ctypes.data}
+        inputs = {"losses": address(result), "gradient": address(gradient)}
         _alive = rows.supply(inputs, "z", stretch, dtype), targets.supply(inputs, stretch, dtype)
         try:
             program.run(thread_workspace(), inputs)

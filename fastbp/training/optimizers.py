@@ -20,7 +20,7 @@ from fastbp.passes.reductions import LINE
 from fastbp.runtime.layout import aligned_zeros
 from fastbp.runtime.plan import STEP, Block, Label, Plan
 from fastbp.runtime.program import Program, Stopped
-from fastbp.runtime.symbols import Reference, null, reference
+from fastbp.runtime.symbols import Reference, address, null, reference
 from fastbp.training.optimizer_state import OptimizerState
 
 Schedule = Callable[[int], float]
@@ -104,10 +104,12 @@ class Optimizer(Part):
             if gradients is not None:
                 flat = aligned_zeros(model.learned_size, model.dtype)
                 model.fill(flat, checked_arrays(gradients, model.shapes(names), "gradients"))
-            elif engine.with_gradients is None:
-                raise ValueError("there are no gradients yet: call forward and backward first")
-            elif engine.with_gradients is not names:
-                names = tuple(name for name in names if name in engine.with_gradients)
+            else:
+                engine.gradient_handover.collect()
+                if engine.with_gradients is None:
+                    raise ValueError("there are no gradients yet: call forward and backward first")
+                if engine.with_gradients is not names:
+                    names = tuple(name for name in names if name in engine.with_gradients)
             key, rates = self.prepare(net, names, 1)
             parts = engine.parts(model.learned_size * 16 / max(model.work, 1))
 
@@ -117,7 +119,7 @@ class Optimizer(Part):
                 return Program(plan)
 
             try:
-                inputs = {"gradients": flat.ctypes.data, "rates": rates.buffer_info()[0]}
+                inputs = {"gradients": address(flat), "rates": rates.buffer_info()[0]}
                 engine.revision += 1
                 engine.programs.get((key, parts), build).run(engine.workspace, inputs)
             except Stopped as stop:
@@ -212,3 +214,15 @@ class RMSprop(Optimizer):
         moments = moment("mean_square", True), moment("mean", self.centered), moment("velocity", self.momentum)
         moved = block.loop.items * (5 + 2 * self.centered + 2 * bool(self.momentum))
         block.call(updates.rmsprop, update, *moments, self.alpha, self.eps, self.momentum, moved=moved)
+
+
+class GradientsOnly(Optimizer):
+    """Checks the gradients, and leaves the update to someone else."""
+
+    saved_by_name = True
+
+    def trace(
+        self, plan: Plan, model: Model, state: OptimizerState, names: tuple[str, ...], gradients: Reference
+    ) -> None:
+        guard_gradients(plan, model, names, gradients)
+        plan.barrier()

@@ -6,61 +6,60 @@ from typing import Any
 import numpy as np
 
 from fastbp.data import Rows
-from fastbp.runtime.program import Segment
+from fastbp.network import Network
+from fastbp.runtime.program import Program, Stopped
+from fastbp.runtime.symbols import address
 from fastbp.runtime.threads import get_num_threads
 from fastbp.training.datasets import Examples
+from fastbp.training.losses import Loss
 from fastbp.training.optimizers import Optimizer
 from fastbp.training.steps import Steps
 
 
-class RepeatedStep:
-    """Keeps the launch of the last step, in which only the batch's addresses and the learning rate change."""
+class RepeatingSteps(Steps):
+    """Keeps the program of the last step, for which only the batch's addresses and the learning rate change."""
 
-    def __init__(self, steps: Steps, optimizer: Optimizer) -> None:
-        self._steps, self._optimizer, self._engine = steps, optimizer, steps.net.engine
-        self._state = optimizer.state(steps.net)
-        self._key: Any = None
-        self._losses, self._rate = array.array("d", (0, 0)), array.array("d", (0,))
+    optimizer: Optimizer
 
-    def _key_of(self, x: np.ndarray, y: np.ndarray) -> Any:
-        engine, plan = self._engine, (self._optimizer.revision, self._state.revision, get_num_threads())
-        return (
-            x.shape,
-            x.strides,
-            x.dtype,
-            y.shape,
-            y.strides,
-            y.dtype,
-            engine.model.frozen,
-            engine.workspace.address,
-            plan,
+    def __init__(self, net: Network, loss: Loss, optimizer: Optimizer) -> None:
+        super().__init__(net, loss, optimizer)
+        self._state = optimizer.state(net)
+        self._last: tuple[Any, Program] | None = None
+        self._numbers = array.array("d", (0, 0, 0))  # the loss, its weight and the learning rate
+        self._inputs = {"losses": self._numbers.buffer_info()[0], "rates": self._numbers.buffer_info()[0] + 16}
+
+    def step(self, x: Any, y: Any, sample_weight: Any) -> float:
+        if not (type(x) is type(y) is np.ndarray and sample_weight is None):
+            return super().step(x, y, sample_weight)
+        with self.net.engine.lock:
+            if self._last and self._last[0] == self._form(x, y):
+                try:
+                    return self._repeat(self._last[1], x, y)
+                except Stopped:  # nothing has changed, and an ordinary step explains why
+                    pass
+            examples = Examples.checked(self.net, self.loss, x, y)
+            loss = self.run(examples, 0, examples.size, 1)[0]
+            if all(
+                rows.values is given and rows.in_place_type
+                for rows, given in ((examples.x, x), (examples.targets.y, y))
+            ):
+                program = self.program(examples, len(x), steps=0)[0]
+                self._last = (self._form(x, y), program) if len(program.segments()) == 1 else None
+            return loss
+
+    def _form(self, x: np.ndarray, y: np.ndarray) -> Any:
+        plan = self.optimizer.revision, self._state.revision, get_num_threads(), self.net.engine.model.frozen
+        return x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype, plan
+
+    def _repeat(self, program: Program, x: np.ndarray, y: np.ndarray) -> float:
+        engine = self.net.engine
+        if self.loss.takes_logits:  # the other losses accept any targets of the right shape
+            self.loss.check_targets(Rows(y, "y"), engine.model.output_shape)
+        self._inputs["x"], self._inputs["y"], self._numbers[2] = (
+            address(x),
+            address(y),
+            self.optimizer.rate(self._state),
         )
-
-    def remember(self, x: Any, y: Any, examples: Examples) -> None:
-        """After an ordinary step on (x, y)."""
-        x_rows, y_rows, self._key = examples.x, examples.targets.y, None
-        if (
-            type(x) is type(y) is np.ndarray
-            and x_rows.values is x
-            and y_rows.values is y
-            and x_rows.in_place_type
-            and y_rows.in_place_type
-        ):
-            program = self._steps.program(examples, len(x), steps=0)[0]
-            segment, *others = program.segments()
-            if isinstance(segment, Segment) and not others:
-                inputs = {"losses": self._losses.buffer_info()[0], "rates": self._rate.buffer_info()[0]}
-                self._values, self._program = program.variables(self._engine.workspace, inputs), program
-                self._launch, self._key = segment.launcher(self._values, 0, 1, 0), self._key_of(x, y)
-
-    def step(self, x: Any, y: Any) -> float | None:
-        """The loss. None means that nothing was changed, and that an ordinary step must do, or explain, the rest."""
-        if not (type(x) is type(y) is np.ndarray and self._key == self._key_of(x, y)):
-            return None
-        engine, loss = self._engine, self._steps.loss
-        if loss.takes_logits:  # the other losses accept any targets of the right shape
-            loss.check_targets(Rows(y, "y"), engine.model.output_shape)
-        self._values[self._program.slots["x"]], self._values[self._program.slots["y"]] = x.ctypes.data, y.ctypes.data
-        self._rate[0] = self._optimizer.rate(self._state)
-        engine.revision, engine.with_gradients = engine.revision + 1, engine.model.trainable
-        return None if self._launch()[0] else self._losses[0]
+        engine.begin_step()
+        program.run(engine.workspace, self._inputs)
+        return self._numbers[0]

@@ -3,6 +3,7 @@
 import array
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from fastbp.engine import Pace
 from fastbp.gradient_guard import explain
 from fastbp.network import Network
 from fastbp.runtime.program import Program, Recent, Segment, Stopped
-from fastbp.runtime.symbols import reference
+from fastbp.runtime.symbols import address, reference
 from fastbp.tracing import Tracer
 from fastbp.training.datasets import Dataset, Examples
 from fastbp.training.losses import Loss
@@ -25,9 +26,11 @@ NO_UPDATE = None, array.array("d")
 class Steps:
     """Steps of one network under one loss. Without an optimizer they only evaluate."""
 
+    shows_progress = True
+
     def __init__(self, net: Network, loss: Loss, optimizer: Optimizer | None) -> None:
         self.net, self.loss, self.optimizer = net, loss, optimizer
-        self._programs, self._pace = Recent(16), Pace()
+        self._programs, self._pace = Recent(16), Pace(net.engine)
 
     def _build(self, examples: Examples, batch: int, keeps_outputs: bool) -> Program:
         model, plan = self.net.engine.model, self.net.engine.plan(batch)
@@ -67,21 +70,29 @@ class Steps:
         """Takes `steps` steps from row `start` on. Returns the mean loss and the total weight of each, in turn."""
         engine, dtype = self.net.engine, self.net.engine.model.dtype
         stretch, losses = Stretch(start, batch * steps, examples.order), array.array("d", (0, 0)) * steps
-        inputs = {"losses": losses.buffer_info()[0], "outputs": 0 if outputs is None else outputs.ctypes.data}
+        inputs = {"losses": losses.buffer_info()[0], "outputs": 0 if outputs is None else address(outputs)}
         _alive = examples.x.supply(inputs, "x", stretch, dtype), examples.targets.supply(inputs, stretch, dtype)
         context = isinstance(self.loss, PythonLoss) and RunContext(examples.targets.y.take(stretch.rows), losses)
         with engine.lock:
             program, rates = self.program(examples, batch, steps, outputs is not None)
             inputs["rates"] = rates.buffer_info()[0]
             if self.optimizer:
-                engine.revision, engine.with_gradients = engine.revision + 1, engine.model.trainable
+                engine.begin_step()
             try:
-                program.run(engine.workspace, inputs, "main", steps, context, ticks)
+                program.run(engine.workspace, inputs, steps=steps, context=context, ticks=ticks)
             except Stopped as stop:
                 engine.with_gradients = None if self.optimizer else engine.with_gradients
                 failed = Stretch(start + stop.step * batch, batch, examples.order)
                 raise FloatingPointError(self._diagnosis(stop, examples, failed)) from None
         return losses
+
+    def step(self, x: Any, y: Any, sample_weight: Any) -> float:
+        examples = Examples.checked(self.net, self.loss, x, y, sample_weight)
+        return self.run(examples, 0, examples.size, 1)[0]
+
+    def agree_on(self, results: dict[str, float]) -> dict[str, float]:
+        """An epoch's results, as every process that takes part must see them."""
+        return results
 
     def _diagnosis(self, stop: Stopped, examples: Examples, batch: Stretch) -> str:
         model = self.net.engine.model

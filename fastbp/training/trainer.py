@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from tqdm.auto import tqdm
 
 from fastbp import files, parts
 from fastbp.checks import whole_number
@@ -22,8 +21,9 @@ from fastbp.training.history import EarlyStopping, History
 from fastbp.training.losses import Loss
 from fastbp.training.metrics import Metric, Metrics, Tally, named_metrics
 from fastbp.training.optimizers import Optimizer
+from fastbp.training.progress import ProgressBar
 from fastbp.training.python_loss import LossFunction, PythonLoss
-from fastbp.training.repeat import RepeatedStep
+from fastbp.training.repeat import RepeatingSteps
 from fastbp.training.schedules import ReduceLROnPlateau
 from fastbp.training.steps import Steps
 
@@ -45,8 +45,8 @@ class Trainer:
         if traced.takes_logits and isinstance(last, Softmax | Sigmoid):
             raise ValueError(f"{type(loss).__name__} takes logits: remove the network's final {type(last).__name__}")
         self._loss, self._optimizer = loss, optimizer
-        self.training_steps, self._evaluation_steps = Steps(net, traced, optimizer), Steps(net, traced, None)
-        self._repeated = RepeatedStep(self.training_steps, optimizer)
+        self.training_steps: Steps = RepeatingSteps(net, traced, optimizer)
+        self._evaluation_steps = Steps(net, traced, None)
         self.epochs = 0  # completed, over all calls of fit
 
     @property
@@ -63,14 +63,7 @@ class Trainer:
 
     def step(self, x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """One update. Returns the mean loss before it."""
-        steps = self.training_steps
-        with steps.net.engine.lock:
-            if sample_weight is not None or (loss := self._repeated.step(x, y)) is None:
-                examples = Examples.checked(steps.net, steps.loss, x, y, sample_weight)
-                loss = steps.run(examples, 0, examples.size, 1)[0]
-                if sample_weight is None:
-                    self._repeated.remember(x, y, examples)
-        return loss
+        return self.training_steps.step(x, y, sample_weight)
 
     def evaluate(
         self, x: Any, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None, metrics: Metrics = ()
@@ -130,7 +123,7 @@ class Trainer:
             raise ValueError(f"callback must be a function (trainer, history), got {callback!r}")
 
         for epoch in range(epochs):
-            title = f"epoch {epoch + 1}/{epochs}" if progress else None
+            title = f"epoch {epoch + 1}/{epochs}" if progress and self.training_steps.shows_progress else None
             for name, value in self._epoch(data, held_out, batch_size, shuffle, named, title).items():
                 history[name].append(value)
             if isinstance(self.optimizer.schedule, ReduceLROnPlateau):
@@ -159,7 +152,7 @@ class Trainer:
                 data.shuffled(self._rng(SHUFFLE, self.epochs)) if shuffle else data,
                 math.ceil(data.size / batch_size),
             )
-        with tqdm(desc=title, total=total, unit="step") if title else nullcontext() as bar:
+        with ProgressBar(desc=title, total=total, unit="step", miniters=1) if title else nullcontext() as bar:
 
             def advance(steps: int) -> None:
                 if bar is not None:
@@ -173,7 +166,7 @@ class Trainer:
                 results |= {f"val_{name}": value for name, value in self._evaluate(held_out, metrics).items()}
             if bar is not None:
                 bar.set_postfix({name: f"{value:.4g}" for name, value in results.items()}, refresh=False)
-        return results
+        return self.training_steps.agree_on(results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the network, the optimizer, its schedule and the random state to one safetensors file."""
@@ -182,7 +175,7 @@ class Trainer:
             description["optimizer state"], moments = self.optimizer.state(self.net).to_record(self.net.engine.model)
         loss, optimizer = parts.describe((self.loss, self.optimizer))
         description["trainer"] = {"loss": loss, "optimizer": optimizer, "epochs": self.epochs}
-        files.write(path, description, arrays | moments)
+        self.net.write_file(path, description, arrays | moments)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], custom: Mapping[str, Any] | None = None) -> "Trainer":

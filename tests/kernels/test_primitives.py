@@ -14,7 +14,7 @@ from tests.strategies import channel_counts, seeds, slidings
 
 
 def test_the_four_kernels_are_parallel_numba_functions():
-    kernels = im2row.parallel_im2row, im2row.parallel_col2im, sums.parallel_column_sums, activations.parallel_hadamard
+    kernels = im2row.parallel_im2row, im2row.parallel_col2im, sums.parallel_channel_sums, activations.parallel_hadamard
     assert all(kernel.targetoptions["parallel"] for kernel in kernels)
 
 

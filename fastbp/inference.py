@@ -1,0 +1,54 @@
+"""`Network.predict`. Weights are folded and packed once, and stay so until they change."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fastbp.data import Stretch, input_rows, write_batch
+from fastbp.engine import Engine, Pace
+from fastbp.runtime.program import Program, Workspace
+from fastbp.runtime.symbols import address
+from fastbp.runtime.threads import get_num_threads
+from fastbp.tracing import Tracer
+
+
+class Predictor:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._workspace, self._pace = engine, Workspace(), Pace(engine)
+        self._prepared: tuple[Program, int] | None = None  # whose weights, of which revision, are in the workspace
+        self._form: Any = None  # of the last input, if one run of that program took it as it was
+
+    def predict(self, x: Any) -> np.ndarray:
+        engine, model = self._engine, self._engine.model
+        with engine.lock:
+            form = type(x) is np.ndarray and (x.shape, x.strides, x.dtype, engine.revision, get_num_threads())
+            if form == self._form and self._prepared:
+                outputs = np.empty((len(x), *model.output_shape), model.dtype)
+                self._prepared[0].run(self._workspace, {"x": address(x), "outputs": address(outputs)})
+                return outputs
+            self._form, rows = None, input_rows(x, model.input_shape)
+            outputs, held = np.empty((len(rows), *model.output_shape), model.dtype), math.prod(model.input_shape)
+            for start, batch, steps in self._pace.runs(len(rows), engine.inference_rows, held):
+                inputs = {"outputs": address(outputs[start:])}
+                _alive = rows.supply(inputs, "x", Stretch(start, batch * steps), model.dtype)
+                self._program(batch, rows.in_place_type).run(self._workspace, inputs, steps=steps)
+            if form and rows.values is x and rows.in_place_type and 0 < len(rows) <= engine.inference_rows:
+                self._form = form
+        return outputs
+
+    def _program(self, batch: int, source_type: str | None) -> Program:
+        """With its weights prepared."""
+        engine = self._engine
+
+        def build() -> Program:
+            plan = engine.plan(batch, keeps_weights=True)
+            write_batch(plan, "outputs", Tracer(plan, engine.model, training=False).network(source_type)[0])
+            return Program(plan)
+
+        program = engine.programs.get(("predict", batch, engine.parts(batch), source_type), build)
+        if self._prepared != (program, engine.revision):
+            self._prepared = None
+            program.run(self._workspace, {}, "weights")
+            self._prepared = program, engine.revision
+        return program

@@ -1,0 +1,36 @@
+"""The transposition behind every change between channels first and channels last."""
+
+from typing import NamedTuple
+
+from fastbp.runtime.compiler import kernel
+from fastbp.simd.bridge import Pointer
+from fastbp.simd.memory import load_tile, square_tile, store_tile, strided, transposed
+
+STRIP = 16  # numbers that fill at least a cache line
+
+
+class Stack(NamedTuple):
+    """Matrices: stack[n, i, j] = data[n·step + i·stride + j]"""
+
+    data: Pointer
+    step: int
+    stride: int
+
+
+@kernel
+def transpose(source: Stack, target: Stack, count: int, rows: int, columns: int) -> None:
+    """target[n, j, i] = source[n, i, j], for `count` matrices of (rows, columns).
+
+    It goes along the longer axis in strips, so that the side with long rows moves in a few sequential streams.
+    """
+    square, is_tall = square_tile(source.data), rows > columns
+    short, long = (columns, rows) if is_tall else (rows, columns)
+    for n in range(count):
+        for strip in range(0, short, STRIP):
+            for along in range(0, long, square.rows):
+                for across in range(strip, min(strip + STRIP, short), square.rows):
+                    i, j = (along, across) if is_tall else (across, along)
+                    start = source.data + (n * source.step + i * source.stride + j)
+                    tile = transposed(load_tile(square, start, strided(square, source.stride, rows - i), columns - j))
+                    start = target.data + (n * target.step + j * target.stride + i)
+                    store_tile(start, strided(square, target.stride, columns - j), tile, rows - i)

@@ -1,0 +1,100 @@
+"""A call of `fastbp.ops`, checked and planned once for each form of its arguments."""
+
+import array
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from fastbp.engine import parts_for
+from fastbp.ops.arrays import Shape, checked_output
+from fastbp.runtime.plan import Plan
+from fastbp.runtime.pool import Launcher
+from fastbp.runtime.program import Program, thread_workspace
+from fastbp.runtime.symbols import address
+from fastbp.runtime.threads import get_num_threads
+
+ELEMENT_WORK = 8  # moving one number takes about as long as this many multiply-adds
+
+Run = Callable[[list[int]], None]  # takes the addresses of the inputs, then those of the results
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    run: Run | None  # None for an empty batch, whose results are zeros
+    dtype: np.dtype
+    shapes: Sequence[Shape]  # of the results
+    works_in_place: bool = False  # the result may be an input itself
+
+    def result(self, inputs: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
+        is_direct = out is not None and self._can_write(checked_output(out, self.shapes[0], self.dtype), inputs)
+        target: Any = out if is_direct else np.empty(self.shapes[0], self.dtype)
+        if self.run:
+            self.run([*map(address, inputs), address(target)])
+        else:
+            target[...] = 0
+        if out is None or is_direct:
+            return target
+        out[...] = target
+        return out
+
+    def results(self, inputs: Sequence[np.ndarray]) -> Any:
+        targets = tuple([(np.empty if self.run else np.zeros)(shape, self.dtype) for shape in self.shapes])
+        if self.run:
+            self.run([*map(address, inputs), *map(address, targets)])
+        return targets
+
+    def _can_write(self, out: np.ndarray, inputs: Sequence[np.ndarray]) -> bool:
+        for source in inputs:
+            if np.may_share_memory(out, source) and not (self.works_in_place and source is out):
+                return False
+        return out.flags.c_contiguous
+
+
+def planned(trace: Callable[..., None], arrays: int, dtype: np.dtype, batch: int, work: int) -> Run | None:
+    """Runs the plan that `trace(plan, *pointers)` makes. `work` is the multiply-adds of one sample."""
+    if not batch:
+        return None
+    plan = Plan(batch, dtype, parts_for(batch * work))
+    trace(plan, *(plan.external(str(index)) for index in range(arrays)))
+    launch = Program(plan).launch
+    return lambda addresses: launch(thread_workspace(), addresses)
+
+
+def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants: Any, parts: int) -> Run:
+    """Runs a parallel kernel on pointers of these types, then the constants, then `parts`."""
+    launcher = Launcher(kernel, *(np.empty(0, dtype) for dtype in dtypes), *constants, parts)
+    rest = launcher.words[len(dtypes) :].tolist()
+
+    def run(addresses: list[int]) -> None:
+        words = array.array("q", addresses + rest)
+        launcher(words.buffer_info()[0], parts)
+
+    return run
+
+
+def _frozen(value: Any) -> Hashable:
+    """Lists and arrays as tuples. What else cannot be hashed becomes text, which the checks then refuse."""
+    if isinstance(value, np.ndarray):
+        return _frozen(value.tolist())
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value if isinstance(value, Hashable) else repr(value)
+
+
+def remembered(prepare: Callable[..., Operation]) -> Callable[..., Operation]:
+    """Keeps the operations that were prepared last."""
+
+    @lru_cache(maxsize=64, typed=True)
+    def for_threads(_: int, *form: Any) -> Operation:
+        return prepare(*form)
+
+    def look_up(*form: Any) -> Operation:
+        try:
+            return for_threads(get_num_threads(), *form)
+        except TypeError:
+            return for_threads(get_num_threads(), *map(_frozen, form))
+
+    return look_up

@@ -1,0 +1,146 @@
+"""Python threads, under both of Numba's threading layers."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fastbp as fb
+from fastbp.runtime import threads
+from tests.helpers import run_python
+
+
+def in_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def test_many_threads_get_the_bits_that_one_gets(threading_layer):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        import numba
+        from tests.jobs import JOBS
+        alone = [job() for job in JOBS]
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(lambda job: job(), JOBS * 8)) == alone * 8
+        print(numba.threading_layer())
+    """
+    assert run_python(script, **threading_layer).stdout.split() == [threading_layer["NUMBA_THREADING_LAYER"]]
+
+
+def test_threads_that_train_one_network_take_turns(threading_layer):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        from tests.jobs import X, Y, digest, new_trainer
+        shared, alone = new_trainer(), new_trainer()
+        with ThreadPoolExecutor(4) as pool:
+            losses = list(pool.map(lambda _: shared.step(X, Y), range(40)))
+        assert sorted(losses) == sorted(alone.step(X, Y) for _ in range(40))
+        print(digest(shared.net) == digest(alone.net))
+    """
+    assert run_python(script, **threading_layer).stdout.split() == ["True"]
+
+
+def test_hand_written_loops_on_one_network_get_an_error_and_not_each_others_gradients():
+    net, x = fb.Network([fb.Dense(2)], 3), np.ones((4, 3))
+    delta = net.forward(x)
+    in_another_thread(net.forward, 2 * x)
+    with pytest.raises(RuntimeError, match="another thread has replaced this thread's forward pass"):
+        net.backward(delta)
+    net.backward(net.forward(x))
+    in_another_thread(fb.Trainer(net, fb.MSE(), fb.SGD()).step, x, delta)
+    with pytest.raises(RuntimeError, match="another thread has replaced this thread's gradients"):
+        fb.SGD().step(net)
+
+
+def test_one_thread_may_hand_a_pass_on_to_another():
+    net, x = fb.Network([fb.Dense(2)], 3), np.ones((4, 3))
+    for _ in range(2):
+        in_another_thread(net.backward, np.ones_like(net.forward(x)))
+        fb.SGD().step(net)
+        net.backward(np.ones_like(in_another_thread(net.forward, x)))
+        in_another_thread(fb.SGD().step, net)
+    np.testing.assert_array_equal(net.gradients()["0.bias"], [4, 4])
+
+
+@pytest.mark.parametrize("thread_count", [1, 2])
+def test_python_runs_while_a_kernel_does(thread_count):
+    """Only code that runs during the kernel can see its output half written."""
+    fb.set_num_threads(thread_count)
+    grad, out, seen = np.ones(2**24, np.float32), np.zeros(2**24, np.float32), threading.Event()
+
+    def compute():
+        for turn in range(1, 500):
+            grad[:] = turn
+            if not seen.is_set():
+                fb.ops.hadamard(grad, grad, "relu", out=out)
+
+    worker = threading.Thread(target=compute)
+    worker.start()
+    while worker.is_alive() and not seen.is_set():
+        first, last = out[[0, -1]]
+        if first != last:
+            seen.set()
+    worker.join()
+    assert seen.is_set()
+
+
+@pytest.mark.parametrize(
+    ("environment", "preamble"),
+    [
+        ({"NUMBA_NUM_THREADS": "1"}, ""),
+        ({"OMP_NUM_THREADS": "1,4"}, ""),
+        ({}, "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"),
+    ],
+)
+def test_the_default_respects_the_environment(environment, preamble):
+    script = f"import os, fastbp\n{preamble}\nprint(fastbp.get_num_threads())"
+    assert run_python(script, **environment).stdout.split() == ["1"]
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+    ],
+)
+def test_the_default_respects_a_containers_quota(tmp_path, monkeypatch, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(threads, "CGROUPS", tmp_path)
+    monkeypatch.setattr(threads, "available_cpus", lambda: range(64))
+    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 64)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert threads._default.__wrapped__() == expected
+
+
+def test_the_process_is_left_as_it_was(threading_layer):
+    script = """
+        import multiprocessing, os, sys, threading
+        import numba, numpy as np
+        before = len(os.listdir("/proc/self/task"))
+        import fastbp
+        assert len(os.listdir("/proc/self/task")) == before
+        assert not {"torch", "jax", "sklearn", "mpi4py"} & set(sys.modules)
+        from tests.jobs import X, Y, new_trainer
+        new_trainer().fit(X, Y, progress=True)
+        multiprocessing.set_start_method("spawn")
+        print(np.float32(1e-38) / np.float32(100) > 0, threading.active_count(), numba.get_num_threads())
+    """
+    assert run_python(script, NUMBA_NUM_THREADS="5", **threading_layer).stdout.split() == ["True", "1", "5"]
+
+
+def test_only_threads_with_work_are_started():
+    script = """
+        import os
+        from tests.jobs import train
+        before = len(os.listdir("/proc/self/task"))
+        train()
+        print(len(os.listdir("/proc/self/task")) - before)
+    """
+    assert run_python(script, NUMBA_NUM_THREADS="32", NUMBA_THREADING_LAYER="omp").stdout.split() == ["1"]
