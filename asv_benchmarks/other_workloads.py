@@ -47,6 +47,7 @@ def small_images(nn):
 
 
 WORKLOADS = {
+    "wide-head": Workload(lambda nn: mlp(nn, [3000, 1500, 30]), (2500,), 12, optimizer="sgd"),
     "odd-mlp": Workload(lambda nn: mlp(nn, [301, 173, 57, 9]), (123,), 500),
     "small-batch-mlp": Workload(lambda nn: mlp(nn, [400, 300, 3], "Tanh"), (350,), 8, "mse"),
     "odd-convnet": Workload(odd_convnet, (45, 37, 3), 50),

@@ -1,5 +1,6 @@
 """Users' arrays, checked and handed to plans a few rows at a time."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from fastbp.kernels import copying, sparse
 from fastbp.passes.sparse import SparseBatch
-from fastbp.runtime.plan import STEP, Plan
+from fastbp.runtime.plan import STEP, Delivery, Plan
 from fastbp.runtime.symbols import Tensor, address
 
 # Kernels read contiguous arrays of these types where they lie. Other data is converted a block at a time.
@@ -139,8 +140,13 @@ def input_rows(x: Any, shape: tuple[int, ...]) -> Rows:
     return (SparseRows if hasattr(x, "tocsr") else Rows)(x, "x").expect_samples_of(shape)
 
 
-def read_batch(plan: Plan, name: str, shape: tuple[int, ...], source_type: str | None) -> Tensor:
-    """Adds the call that shuffles and converts each step's rows into the workspace."""
+def read_batch(plan: Plan, name: str, shape: tuple[int, ...], source_type: str | None, borrow: bool = False) -> Tensor:
+    """Adds the call that shuffles and converts each step's rows into the workspace.
+
+    With `borrow`, the rows come in order and outlive their use, so those of the right type stay where they are.
+    """
+    if borrow and source_type in (None, plan.dtype.str):
+        return _rows_of_step(plan, name, shape)
     order, first = plan.external(f"{name} order", np.int64), STEP * plan.batch
     if source_type == SPARSE:
         starts, columns = (plan.external(f"{name} {part}", np.int64) for part in ("starts", "columns"))
@@ -155,7 +161,12 @@ def read_batch(plan: Plan, name: str, shape: tuple[int, ...], source_type: str |
     return batch
 
 
+def _rows_of_step(plan: Plan, name: str, shape: tuple[int, ...]) -> Tensor:
+    return Tensor(plan.external(name) + STEP * (plan.batch * math.prod(shape)), shape)
+
+
 def write_batch(plan: Plan, name: str, batch: Tensor) -> None:
     """Adds the call that copies each step's rows to the array that this input points to."""
-    target, block = Tensor(plan.external(name) + STEP * (plan.batch * batch.size), batch.shape), plan.elements(batch)
+    target, block = _rows_of_step(plan, name, batch.shape), plan.elements(batch)
     block.call(copying.copy, block.of(batch), block.of(target), block.count)
+    plan.deliveries.append(Delivery(batch.data, target.data, block.loop, block.loop.calls[-1]))

@@ -30,6 +30,7 @@ class Engine:
         self.lock = threading.RLock()  # threads that share a network take turns
         self.workspace, self.programs = Workspace(), Recent(32)
         self.with_gradients: tuple[str, ...] | None = None  # the parameters that the last backward pass reached
+        self.borrowed: dict[str, int] = {}  # inputs for every run: the addresses of arrays that lie outside the model
         self.revision = 0  # counts changes of the weights and running statistics
         self.tape_handover, self.gradient_handover = Handover("forward pass"), Handover("gradients")
         largest = max(model.sizes())
@@ -37,7 +38,7 @@ class Engine:
         _engines[id(self)] = self
 
     def parts(self, batch: float) -> int:
-        return parts_for(max(batch * self.model.work, WEIGHT_WORK * self.model.learned_size), self.threads)
+        return parts_for(max(batch * self.model.work, WEIGHT_WORK * self.model.weight_count), self.threads)
 
     def plan(self, batch: int, keeps_weights: bool = False) -> Plan:
         return Plan(batch, self.model.dtype, self.parts(batch), keeps_weights)

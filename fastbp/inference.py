@@ -30,7 +30,7 @@ class Predictor:
             self._form, rows = None, input_rows(x, model.input_shape)
             outputs, held = np.empty((len(rows), *model.output_shape), model.dtype), math.prod(model.input_shape)
             for start, batch, steps in self._pace.runs(len(rows), engine.inference_rows, held):
-                inputs = {"outputs": address(outputs[start:])}
+                inputs = {"outputs": address(outputs[start:]), **engine.borrowed}
                 _alive = rows.supply(inputs, "x", Stretch(start, batch * steps), model.dtype)
                 self._program(batch, rows.in_place_type).run(self._workspace, inputs, steps=steps)
             if form and rows.values is x and rows.in_place_type and 0 < len(rows) <= engine.inference_rows:
@@ -43,12 +43,13 @@ class Predictor:
 
         def build() -> Program:
             plan = engine.plan(batch, keeps_weights=True)
-            write_batch(plan, "outputs", Tracer(plan, engine.model, training=False).network(source_type)[0])
+            output, _ = Tracer(plan, engine.model, training=False).network(source_type, borrow=True)
+            write_batch(plan, "outputs", output)
             return Program(plan)
 
         program = engine.programs.get(("predict", batch, engine.parts(batch), source_type), build)
         if self._prepared != (program, engine.revision):
             self._prepared = None
-            program.run(self._workspace, {}, "weights")
+            program.run(self._workspace, engine.borrowed, "weights")
             self._prepared = program, engine.revision
         return program

@@ -119,13 +119,12 @@ class Model:
         self.values, self.gradients = aligned_zeros(size, dtype), aligned_zeros(self.learned_size, dtype)
         self.random_state = np.zeros(2, np.int64)  # dropout's seed, and the number of training passes so far
         self.set_frozen(frozenset())
-        self.work = sum(self._work(node) for node in walk(self.nodes))
-
-    @staticmethod
-    def _work(node: Node) -> int:
-        """Roughly, multiply-adds for one sample."""
-        weights = sum(math.prod(parameter.shape) for parameter in node.parameters.values())
-        return math.prod(node.output_shape[:-1]) * (weights + 8 * node.output_shape[-1])
+        weights = [sum(p.stands_for or math.prod(p.shape) for p in n.parameters.values()) for n in walk(self.nodes)]
+        self.weight_count = sum(weights)
+        self.work = sum(  # roughly, multiply-adds for one sample
+            math.prod(node.output_shape[:-1]) * (count + 8 * node.output_shape[-1])
+            for node, count in zip(walk(self.nodes), weights, strict=True)
+        )
 
     def initialise(self, rng: np.random.Generator) -> None:
         for name, parameter in named_parameters(self.nodes).items():

@@ -127,7 +127,7 @@ class Network:
 
     def _run(self, program: Program, inputs: dict[str, int], section: str) -> None:
         try:
-            program.run(self._tape_memory, inputs, section)
+            program.run(self._tape_memory, inputs | self.engine.borrowed, section)
         except Stopped as stop:
             raise FloatingPointError(explain(stop, self.engine.model, self.engine.model.gradients)) from None
 
@@ -144,7 +144,7 @@ class Network:
             sections = {"backward to weights": None} | ({} if source_type == SPARSE else {"backward": NOTHING})
             for section, gate in sections.items():
                 plan.section(section)
-                dx = backward(read_batch(plan, "delta", model.output_shape, None), gate)
+                dx = backward(read_batch(plan, "delta", model.output_shape, None, borrow=True), gate)
                 if gate:
                     write_batch(plan, "dx", dx)
                 guard_gradients(plan, model, model.trainable, reference(model.gradients))

@@ -38,14 +38,14 @@ class Tracer:
     def _label(self, node: Node, phase: str) -> None:
         self.plan.label = Label(node.title, phase)
 
-    def network(self, source_type: str | None) -> tuple[Tensor, Backward]:
-        """As `chain`, for all the layers, on the input "x"."""
+    def network(self, source_type: str | None, borrow: bool = False) -> tuple[Tensor, Backward]:
+        """As `chain`, for all the layers, on the input "x", as `read_batch` gives it."""
         nodes, self.plan.label = self.model.nodes, Label("input", "forward")
         if source_type == SPARSE and not (
             nodes and isinstance(nodes[0].layer, Dense) and len(self.model.input_shape) == 1
         ):
             raise ValueError("sparse input needs a network that starts with a Dense layer on flat samples")
-        return self.chain(nodes, read_batch(self.plan, "x", self.model.input_shape, source_type))
+        return self.chain(nodes, read_batch(self.plan, "x", self.model.input_shape, source_type, borrow))
 
     def chain(self, nodes: Sequence[Node], x: Tensor) -> tuple[Tensor, Backward]:
         """Adds the forward calls. The function that comes with the output adds the backward ones."""

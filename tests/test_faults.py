@@ -168,13 +168,13 @@ def test_no_argument_takes_a_network_out_of_bounds_or_changes_it(data):
 
 def test_nothing_piles_up_over_many_steps_and_batch_sizes():
     script = """
-        import gc, sys
+        import gc, itertools, sys
         import numpy as np, fastbp as fb
         trainer = fb.Trainer(fb.Network([fb.Dense(4), fb.ReLU(), fb.Dense(1)], 3, threads=1), fb.MSE(), fb.Adam())
         x, y = np.ones((1100, 3), np.float32), np.ones(1100, np.float32)
 
         def blocks_after(sizes, steps):
-            for size in sizes:
+            for size in itertools.chain(sizes, range(400, 450)):
                 trainer.step(x[:size], y[:size])
                 trainer.net.predict(x[:size])
             for _ in range(steps):
@@ -182,10 +182,10 @@ def test_nothing_piles_up_over_many_steps_and_batch_sizes():
             gc.collect()
             return sys.getallocatedblocks()
 
-        first = blocks_after([*range(1, 513), *range(400, 450)], 1000)  # every cache is full by now
-        print(blocks_after([*range(100, 1100), *range(400, 450)], 100_000) - first)
+        first = blocks_after(range(1, 513), 1000)  # every cache is full by now
+        print(blocks_after(range(100, 1100), 100_000) - first)
     """
-    assert int(run_python(script).stdout) < 500
+    assert int(run_python(script).stdout) < 100
 
 
 @pytest.mark.parametrize("stored_as", [np.uint8, np.float16])

@@ -85,7 +85,7 @@ def elu(alpha: float) -> Nonlinearity:
 def softplus(beta: float, threshold: float) -> Nonlinearity:
     return Nonlinearity.from_input(
         lambda z: where(beta * z > threshold, z, functions.softplus(beta * z) / beta),
-        lambda z: where(beta * z > threshold, 1, functions.sigmoid(beta * z)),
+        lambda z: where(beta * z > threshold, 1, functions.sigmoids(beta * z)[0]),
     )
 
 

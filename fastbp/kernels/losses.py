@@ -10,7 +10,7 @@ from fastbp.kernels.rowwise import shifted_exponentials
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.runner import Fault, report_fault
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
-from fastbp.simd.functions import at_most, clip, exp, lane_sum, log, sigmoid, softplus, where
+from fastbp.simd.functions import at_most, clip, exp, lane_sum, log, sigmoids, softplus, where
 from fastbp.simd.memory import cast, is_null, lane_numbers, lanes, load, splat, store
 from fastbp.simd.values import Static
 
@@ -119,8 +119,9 @@ def term_and_slope(criterion: Criterion, z: Vector, y: Vector, setting: Vector) 
     if criterion == POISSON:
         return where(y > 0, y * (log(y) - z), 0) - y + exp(z), exp(z) - y
     if criterion == CAPPED_LOGISTIC:
-        return at_most(softplus(where(y > 0, -z, z)), -math.log(np.finfo(z.dtype).eps)), sigmoid(z) - y
-    return setting * y * softplus(-z) + (1 - y) * softplus(z), (1 - y) * sigmoid(z) - setting * y * sigmoid(-z)
+        return at_most(softplus(where(y > 0, -z, z)), -math.log(np.finfo(z.dtype).eps)), sigmoids(z)[0] - y
+    yes, no = sigmoids(z)
+    return setting * y * softplus(-z) + (1 - y) * softplus(z), (1 - y) * yes - setting * y * no
 
 
 @kernel

@@ -9,25 +9,33 @@ from fastbp.kernels.im2row import Window, readers
 from fastbp.runtime.compiler import kernel
 from fastbp.simd.bridge import Pointer
 from fastbp.simd.functions import where
-from fastbp.simd.memory import lanes, load, splat, store
+from fastbp.simd.memory import load_like, store, zeros
 from fastbp.simd.system import do_not_unroll
+from fastbp.simd.values import Shape
+
+
+class Pooled(NamedTuple):
+    """Two arrays of the output's shape. A winner is the kernel offset ky·kw + kx of a window's largest value."""
+
+    values: Pointer
+    winners: Pointer
 
 
 @kernel
 def max_pool(
-    images: Pointer, out: Pointer, winners: Pointer, window: Window, f: Elementwise | None, first: int, count: int
+    shape: Shape, images: Pointer, out: Pooled, window: Window, f: Elementwise | None, first: int, count: int
 ) -> None:
     """out[n, oy, ox, c] = f(the largest value in its window), for `count` lines (n, oy) from line `first` on.
 
-    `winners`, shaped as `out`, gets the kernel offset ky·kw + kx of that value: the first of equals, or a NaN.
+    The first of equals wins, or a NaN. Channels go in row tiles of `shape`.
     """
     y, x, channels = window
     sample, oy = first // y.out, first % y.out
     for line in range(first, first + count):
         for ox in range(x.out):
-            for c in range(0, channels, lanes(out)):
-                best, winner = splat(-math.inf, out), splat(-1, out)
-                offset = splat(y.kernel * x.kernel, out)
+            for c in range(0, channels, shape.width):
+                best, winner = zeros(shape, images) - math.inf, zeros(shape, images) - 1
+                offset = zeros(shape, images) + y.kernel * x.kernel
                 for ky in range(y.kernel - 1, -1, -1):  # backwards, so that the first of equals has the last word
                     iy = oy * y.stride + ky * y.dilation - y.before
                     source = images + ((sample * y.size + iy) * x.size * channels + c)
@@ -36,19 +44,17 @@ def max_pool(
                         offset -= 1
                         do_not_unroll()
                         if 0 <= iy < y.size and 0 <= ix < x.size:
-                            value = load(source + ix * channels, channels - c)
+                            value = load_like(best, source + ix * channels, channels - c)
                             wins = (value >= best) | (value != value)
                             best, winner = where(wins, value, best), where(wins, offset, winner)
                 at = (line * x.out + ox) * channels + c
-                store(out + at, apply(f, best), channels - c)
-                store(winners + at, winner, channels - c)
+                store(out.values + at, apply(f, best), channels - c)
+                store(out.winners + at, winner, channels - c)
         sample, oy = (sample, oy + 1) if oy + 1 < y.out else (sample + 1, 0)
 
 
 @kernel
-def max_pool_backward(
-    delta: Pointer, winners: Pointer, images: Pointer, window: Window, first: int, count: int
-) -> None:
+def max_pool_backward(shape: Shape, delta: Pooled, images: Pointer, window: Window, first: int, count: int) -> None:
     """images[n, y, x, c] = Σ δ of the windows that it won, for `count` lines (n, y) from line `first` on."""
     y, x, channels = window
     tiled = x.stride == x.kernel and x.dilation == 1 and x.out * x.stride - x.before >= x.size
@@ -61,15 +67,15 @@ def max_pool_backward(
             fill_zeros(target, x.size * channels)
         for term in range(terms):
             for kx in range(x.kernel):
-                offset = splat((ky + term * ky_step) * x.kernel + kx, images)
+                offset = zeros(shape, images) + ((ky + term * ky_step) * x.kernel + kx)
                 at = (sample * y.out + oy + term * oy_step) * x.out * channels
                 for ox in range(x.out):
                     ix = ox * x.stride + kx * x.dilation - x.before
-                    for c in range(0, channels if 0 <= ix < x.size else 0, lanes(images)):
-                        won = load(winners + (at + c), channels - c) == offset
-                        value = where(won, load(delta + (at + c), channels - c), 0)
+                    for c in range(0, channels if 0 <= ix < x.size else 0, shape.width):
+                        won = load_like(offset, delta.winners + (at + c), channels - c) == offset
+                        value = where(won, load_like(offset, delta.values + (at + c), channels - c), 0)
                         if adding:
-                            value += load(target + (ix * channels + c), channels - c)
+                            value += load_like(offset, target + (ix * channels + c), channels - c)
                         store(target + (ix * channels + c), value, channels - c)
                         do_not_unroll()
                     at += channels
@@ -87,18 +93,20 @@ class Mixing(NamedTuple):
 
 
 @kernel
-def resample(images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int, first: int, count: int) -> None:
+def resample(
+    shape: Shape, images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int, first: int, count: int
+) -> None:
     """out[n, oy, ox, c] = Σ Y[oy, iy]·X[ox, ix]·images[n, iy, ix, c], for `count` lines (n, oy) from `first` on."""
     for line in range(first, first + count):
         sample, oy = line // y.out, line % y.out
         for ox in range(x.out):
-            for c in range(0, channels, lanes(out)):
-                total = splat(0, out)
+            for c in range(0, channels, shape.width):
+                total = zeros(shape, out)
                 for i in range(y.starts[oy], y.starts[oy + 1]):
                     source = images + ((sample * y.size + y.sources[i]) * x.size * channels + c)
-                    across = splat(0, out)
+                    across = zeros(shape, out)
                     for j in range(x.starts[ox], x.starts[ox + 1]):
-                        across += load(source + x.sources[j] * channels, channels - c) * x.weights[j]
+                        across += load_like(total, source + x.sources[j] * channels, channels - c) * x.weights[j]
                         do_not_unroll()
                     total += across * y.weights[i]
                 store(out + ((line * x.out + ox) * channels + c), total, channels - c)

@@ -1,57 +1,72 @@
 """Layers that work along each row of a (rows, size) matrix: layer normalisation and softmax."""
 
 import math
+from typing import NamedTuple
 
 from fastbp.runtime.compiler import kernel
-from fastbp.simd.bridge import Pointer, Vector
-from fastbp.simd.functions import at_least, exp, lane_max, lane_sum, sqrt, where
-from fastbp.simd.memory import lane_numbers, lanes, load, load_or, splat, store
+from fastbp.simd.bridge import Pointer, Vector, formula
+from fastbp.simd.functions import at_least, exp, lane_max, lane_sum
+from fastbp.simd.memory import lanes, load, load_like, load_or, one_line, only, splat, store, zeros
+
+
+class Standardising(NamedTuple):
+    """x̂ = (x − origin − offset)·rescale for one row. Distances from its first number keep their digits."""
+
+    origin: float
+    offset: float
+    rescale: float
+
+
+@formula
+def standardised(x: Vector, by: Standardising) -> Vector:
+    return (x - by.origin - by.offset) * by.rescale
 
 
 @kernel
-def standardise(x: Pointer, out: Pointer, size: int, eps: float) -> Vector:
-    """out = (x − mean)·r for one row, with r = 1 / √(variance + ε). Returns r."""
-    total = squares = splat(0, x)
-    for j in range(0, size, lanes(x)):
-        total += load_or(x + j, size - j, x[0]) - x[0]  # distances keep their digits where the mean is large
-    offset = lane_sum(total) / size
-    for j in range(0, size, lanes(x)):
-        centred = where(lane_numbers(x) < size - j, load(x + j, size - j) - x[0] - offset, 0)
+def standardising(x: Pointer, size: int, eps: float) -> Standardising:
+    """For mean 0 and variance 1. A line at a time makes several sums, which need not wait for each other."""
+    line, whole = one_line(x), size - size % one_line(x).width
+    total = squares = zeros(line, x)
+    for j in range(0, whole, line.width):
+        total += load_like(total, x + j) - x[0]
+    offset = lane_sum(total + only(load_like(total, x + whole, size - whole) - x[0], size - whole)) / size
+    for j in range(0, whole, line.width):
+        centred = load_like(total, x + j) - x[0] - offset
         squares += centred * centred
-    rescale = 1 / sqrt(splat(lane_sum(squares) / size + eps, x))
-    for j in range(0, size, lanes(x)):
-        store(out + j, (load(x + j, size - j) - x[0] - offset) * rescale, size - j)
-    return rescale
+    centred = only(load_like(total, x + whole, size - whole) - x[0] - offset, size - whole)
+    return Standardising(x[0], offset, 1 / math.sqrt(lane_sum(squares + centred * centred) / size + eps))
 
 
 @kernel
 def layer_norm(x: Pointer, gamma: Pointer, beta: Pointer, y: Pointer, eps: float, rows: int, size: int) -> None:
     """y = x̂·γ + β, where x̂ is x standardised row by row."""
     for row in range(0, rows * size, size):
-        standardise(x + row, y + row, size, eps)
+        by = standardising(x + row, size, eps)
         for j in range(0, size, lanes(x)):
             n = size - j
-            store(y + (row + j), load(y + (row + j), n) * load(gamma + j, n) + load(beta + j, n), n)
+            store(y + (row + j), standardised(load(x + (row + j), n), by) * load(gamma + j, n) + load(beta + j, n), n)
 
 
 @kernel
 def layer_norm_backward(
     delta: Pointer, x: Pointer, gamma: Pointer, out: Pointer, products: Pointer, eps: float, rows: int, size: int
 ) -> None:
-    """∂x = (g − mean g − x̂·mean(g·x̂))·r with g = δ·γ, and products = δ·x̂, whose column sums are ∂γ."""
+    """∂x = (g − mean g − x̂·mean(g·x̂))·rescale with g = δ·γ, and products = δ·x̂, whose column sums are ∂γ."""
+    line = one_line(x)
     for row in range(0, rows * size, size):
-        rescale = standardise(x + row, out + row, size, eps)
-        plain = weighted = splat(0, x)
-        for j in range(0, size, lanes(x)):
+        by = standardising(x + row, size, eps)
+        plain = weighted = zeros(line, x)
+        for j in range(0, size, line.width):
             n = size - j
-            value, unit = load(delta + (row + j), n), load(out + (row + j), n)
-            store(products + (row + j), value * unit, n)
-            plain, weighted = plain + value * load(gamma + j, n), weighted + value * load(gamma + j, n) * unit
+            value, scale = load_like(plain, delta + (row + j), n), load_like(plain, gamma + j, n)
+            product = only(value * standardised(load_like(plain, x + (row + j), n), by), n)
+            store(products + (row + j), product, n)
+            plain, weighted = plain + value * scale, weighted + product * scale
         mean, slope = lane_sum(plain) / size, lane_sum(weighted) / size
         for j in range(0, size, lanes(x)):
             n = size - j
-            scaled = load(delta + (row + j), n) * load(gamma + j, n)
-            store(out + (row + j), (scaled - mean - load(out + (row + j), n) * slope) * rescale, n)
+            scaled, unit = load(delta + (row + j), n) * load(gamma + j, n), standardised(load(x + (row + j), n), by)
+            store(out + (row + j), (scaled - mean - unit * slope) * by.rescale, n)
 
 
 @kernel

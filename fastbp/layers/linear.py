@@ -11,7 +11,7 @@ from fastbp.layers.base import Layer, Parameter, Shape, Site, Traced
 from fastbp.passes import convolution, sparse
 from fastbp.passes.elementwise import Epilogue, fold_norm
 from fastbp.passes.reductions import bias_gradient
-from fastbp.runtime.symbols import Tensor
+from fastbp.runtime.symbols import Reference, Tensor
 
 
 class _Linear(Layer):
@@ -153,13 +153,17 @@ class ConvTranspose2d(_Convolution):
         return self.geometry(shape).input_shape
 
     def forward(self, site: Site, x: Tensor) -> Traced:
-        plan, conv, w = site.plan, self.geometry(x.shape), site.weight("weight")
+        return transposed(site, x, self.geometry(x.shape), site.weight("weight"), site.gradient("weight"), self.bias)
 
-        def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
-            if db := site.gradient("bias"):
-                bias_gradient(plan, delta, db)
-            convolution.backward(plan, conv, x, w, None, delta, site.gradient("weight"))
-            return convolution.forward(plan, conv, delta, w, gate) if gate else delta
 
-        epilogue = Epilogue(site.weight("bias") if self.bias else None, site.activation)
-        return Traced(convolution.backward(plan, conv, x, w, epilogue, x, None), backward)
+def transposed(site: Site, x: Tensor, conv: Convolution, w: Reference, dw: Reference | None, bias: bool) -> Traced:
+    """A layer whose forward is this convolution's input gradient, and the other way round."""
+
+    def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
+        if db := site.gradient("bias"):
+            bias_gradient(site.plan, delta, db)
+        convolution.backward(site.plan, conv, x, w, None, delta, dw)
+        return convolution.forward(site.plan, conv, delta, w, gate) if gate else delta
+
+    epilogue = Epilogue(site.weight("bias") if bias else None, site.activation)
+    return Traced(convolution.backward(site.plan, conv, x, w, epilogue, x, None), backward)

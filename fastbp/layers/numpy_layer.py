@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastbp.layers.base import Layer, Parameter, Shape, Site, Traced
-from fastbp.passes.elementwise import Epilogue
+from fastbp.passes.elementwise import Epilogue, staged
 from fastbp.runtime.symbols import Tensor
 
 
@@ -63,7 +63,7 @@ class NumpyLayer(Layer):
         target[...] = value
 
     def forward(self, site: Site, x: Tensor) -> Traced:
-        plan, y = site.plan, site.plan.tensor(self.output_shape(x.shape))
+        plan, x, y = site.plan, staged(site.plan, x), site.plan.tensor(self.output_shape(x.shape))
         weights = {name: site.weight(name).array(p.shape) for name, p in self.parameters(x.shape).items()}
 
         # The functions get copies, which they may change or keep.
@@ -86,7 +86,7 @@ class NumpyLayer(Layer):
 
         def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
             dx = plan.tensor(x.shape)
-            plan.python(run_backward, delta, x, dx)
+            plan.python(run_backward, staged(plan, delta), x, dx)
             return dx
 
         plan.python(run_forward, x, y)

@@ -13,17 +13,12 @@ from fastbp.ops.arrays import Shape, expect_shape, operands
 from fastbp.ops.layouts import Layout
 from fastbp.ops.operation import ELEMENT_WORK, Operation, planned, remembered
 from fastbp.passes import convolution, pooling
-from fastbp.passes.elementwise import NOTHING, Epilogue, copy
+from fastbp.passes.elementwise import NOTHING, Epilogue
 from fastbp.passes.reductions import bias_gradient
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.symbols import Buffer, Reference, Tensor
+from fastbp.runtime.symbols import Reference
 
 Gradients = tuple[np.ndarray, np.ndarray, np.ndarray]
-
-
-def _staged(plan: Plan, x: Tensor) -> Tensor:
-    """The tensor in the workspace, where the micro-kernel may read a little past the end."""
-    return x if isinstance(x.data.base, Buffer) else copy(plan, x, plan.tensor(x.shape))
 
 
 class _Linear:
@@ -35,10 +30,6 @@ class _Linear:
         # With few rows, the time goes to reading the weights.
         self._work = math.prod(w) * max(conv.positions, ELEMENT_WORK // max(batch, 1))
 
-    def _images(self, plan: Plan, x: Reference) -> Tensor:
-        images = self.layout.read(plan, x, self.conv.input_shape)
-        return _staged(plan, images) if self.conv.is_depthwise else images
-
     def forward(self, dtype: np.dtype, bias: Shape | None) -> Operation:
         conv, layout = self.conv, self.layout
         if bias not in (None, (1, conv.filters)):
@@ -46,7 +37,7 @@ class _Linear:
 
         def trace(plan: Plan, x: Reference, w: Reference, *rest: Reference) -> None:
             filters, epilogue = layout.read_filters(plan, w, self._filters), Epilogue(rest[0] if bias else None)
-            job = plan, conv, self._images(plan, x), filters, epilogue
+            job = plan, conv, layout.read(plan, x, conv.input_shape), filters, epilogue
             layout.write(plan, rest[-1], conv.output_shape, lambda y: convolution.forward(*job, y))
 
         return Operation(planned(trace, 4 if bias else 3, dtype, self.batch, self._work), dtype, [self.y])
@@ -57,9 +48,9 @@ class _Linear:
 
         def trace(plan: Plan, x: Reference, given: Reference, w: Reference, *results: Reference) -> None:
             filters = layout.read_filters(plan, w, self._filters)
-            delta = _staged(plan, layout.read(plan, given, conv.output_shape))
+            delta = layout.read(plan, given, conv.output_shape)
             bias_gradient(plan, delta, results[2])
-            job = plan, conv, delta, filters, NOTHING, self._images(plan, x)
+            job = plan, conv, delta, filters, NOTHING, layout.read(plan, x, conv.input_shape)
 
             def with_dw(dw: Reference) -> None:
                 layout.write(plan, results[0], conv.input_shape, lambda dx: convolution.backward(*job, dw, dx))

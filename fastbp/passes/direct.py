@@ -9,7 +9,7 @@ from fastbp.geometry import Convolution
 from fastbp.kernels import im2row
 from fastbp.kernels.im2row import Axis, Window
 from fastbp.passes import products
-from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place
+from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place, staged
 from fastbp.passes.products import View, Weights, grid, steps
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
@@ -43,12 +43,19 @@ def _with_padding(plan: Plan, x: Tensor, window: Window) -> Tensor:
     return gather(plan, x, Window(lines, whole_line, window.channels)).reshape((height, width, window.channels))
 
 
-def _view(conv: Convolution, image: Tensor, rows: list[np.ndarray], taps: list[np.ndarray]) -> View:
+def _view(plan: Plan, conv: Convolution, image: Tensor, rows: list[np.ndarray], taps: list[np.ndarray]) -> View:
     """A view of an image, from the positions and the kernel offsets along y and x."""
     pixel, line = image.channels, image.shape[1] * image.channels
     rows_at, taps_at = grid(rows[0] * line, rows[1] * pixel), grid(taps[0] * line, taps[1] * pixel)
     groups = 1 if conv.is_depthwise else conv.groups
-    return View(image, rows_at, image.channels // groups, taps_at, groups, conv.is_depthwise)
+    return View(
+        staged(plan, image) if conv.is_depthwise else image,
+        rows_at,
+        image.channels // groups,
+        taps_at,
+        groups,
+        conv.is_depthwise,
+    )
 
 
 def _patches(plan: Plan, conv: Convolution, x: Tensor) -> View:
@@ -56,9 +63,9 @@ def _patches(plan: Plan, conv: Convolution, x: Tensor) -> View:
     window, axes = conv.window, conv.window[:2]
     if any(map(_is_padded, axes)) and conv.positions * conv.taps <= window.y.reach * window.x.reach:
         rows = gather(plan, x, window).reshape((conv.positions, conv.taps, window.channels))
-        return _view(conv, rows, [steps(conv.positions), steps(1)], [steps(1), steps(conv.taps)])
+        return _view(plan, conv, rows, [steps(conv.positions), steps(1)], [steps(1), steps(conv.taps)])
     positions, taps = [steps(a.out, a.stride) for a in axes], [steps(a.kernel, a.dilation) for a in axes]
-    return _view(conv, _with_padding(plan, x, window), positions, taps)
+    return _view(plan, conv, _with_padding(plan, x, window), positions, taps)
 
 
 def filters(conv: Convolution, w: Reference, taps: np.ndarray, transposed: bool) -> Weights:
@@ -125,7 +132,7 @@ def _gather_input_gradient(
     is_one_phase = y.stride == x.stride == 1
     for (ys, y_taps, y_outputs), (xs, x_taps, x_outputs) in itertools.product(*phases):
         offsets = [y_outputs + covered[0].before, x_outputs + covered[1].before]
-        a = _view(conv, image, [steps(len(ys)), steps(len(xs))], offsets)
+        a = _view(plan, conv, image, [steps(len(ys)), steps(len(xs))], offsets)
         c = View(dx, grid(ys * x.size, xs) * channels, channels)
         weights = filters(conv, w, grid(y_taps * x.kernel, x_taps), transposed=True)
         products.product(plan, a, weights, c, epilogue if is_one_phase else NOTHING)

@@ -8,7 +8,7 @@ import numpy as np
 from fastbp.kernels import activations, batch_norm, copying, matmul
 from fastbp.kernels.activations import Elementwise
 from fastbp.runtime.plan import Block, Plan
-from fastbp.runtime.symbols import Reference, Tensor, null
+from fastbp.runtime.symbols import Buffer, Reference, Tensor, null
 from fastbp.simd.bridge import Index
 
 
@@ -37,10 +37,13 @@ def _optional(block: Block, tensor: Tensor | None) -> Reference | None:
     return block.of(tensor) if tensor else None
 
 
-def copy(plan: Plan, source: Tensor, target: Tensor) -> Tensor:
-    block = plan.elements(source)
-    block.call(copying.copy, block.of(source), block.of(target), block.count)
-    return target
+def staged(plan: Plan, x: Tensor) -> Tensor:
+    """The tensor in the workspace, where the micro-kernel may read a little past its end and Python can see it."""
+    if isinstance(x.data.base, Buffer):
+        return x
+    copy, block = plan.tensor(x.shape), plan.elements(x)
+    block.call(copying.copy, block.of(x), block.of(copy), block.count)
+    return copy
 
 
 def activate(

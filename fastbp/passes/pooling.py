@@ -10,6 +10,15 @@ from fastbp.kernels.activations import Elementwise
 from fastbp.kernels.im2row import Window
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
+from fastbp.simd.cpu import CPU
+from fastbp.simd.values import Shape
+
+
+def _row_tile(plan: Plan, channels: int) -> Shape:
+    """Several vectors of channels at a time share the work of finding a window's pixels."""
+    lanes = CPU.lanes(plan.dtype)
+    vectors = math.ceil(channels / lanes)
+    return Shape(1, 1 if vectors < 3 else min((4, 3), key=lambda n: math.ceil(vectors / n) * (n + 1)), lanes)
 
 
 def max_pool(
@@ -19,8 +28,10 @@ def max_pool(
     shape = window.y.out, window.x.out, window.channels
     y, winners = plan.output(shape, out), plan.tensor(shape)
     block = plan.rows(shape[0], math.ceil(x.size / shape[0]))
-    pointers = (tensor.at(block.sample) for tensor in (x, y, winners))
-    block.call(pooling.max_pool, *pointers, window, f, block.first, block.count)
+    pooled = pooling.Pooled(y.at(block.sample), winners.at(block.sample))
+    block.call(
+        pooling.max_pool, _row_tile(plan, x.channels), x.at(block.sample), pooled, window, f, block.first, block.count
+    )
     return y, winners
 
 
@@ -29,8 +40,8 @@ def max_pool_backward(
 ) -> Tensor:
     dx = plan.output((window.y.size, window.x.size, window.channels), out)
     block = plan.rows(window.y.size, window.x.size * window.channels)
-    pointers = (tensor.at(block.sample) for tensor in (delta, winners, dx))
-    block.call(pooling.max_pool_backward, *pointers, window, block.first, block.count)
+    pooled, tile = pooling.Pooled(delta.at(block.sample), winners.at(block.sample)), _row_tile(plan, dx.channels)
+    block.call(pooling.max_pool_backward, tile, pooled, dx.at(block.sample), window, block.first, block.count)
     return dx
 
 
@@ -57,5 +68,6 @@ def resample(plan: Plan, x: Tensor, along_y: AxisWeights, along_x: AxisWeights) 
     y = plan.tensor((along_y.out, along_x.out, x.channels))
     block = plan.rows(along_y.out, math.ceil((x.size + y.size) / along_y.out))
     mixings = along_y.for_kernel(plan.dtype), along_x.for_kernel(plan.dtype)
-    block.call(pooling.resample, x.at(block.sample), y.at(block.sample), *mixings, x.channels, block.first, block.count)
+    tile, pointers = _row_tile(plan, x.channels), (x.at(block.sample), y.at(block.sample))
+    block.call(pooling.resample, tile, *pointers, *mixings, x.channels, block.first, block.count)
     return y

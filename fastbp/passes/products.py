@@ -11,7 +11,7 @@ import numpy as np
 
 from fastbp.kernels import matmul, sums
 from fastbp.kernels.matmul import Left, Packing, Result, Right, Sizes
-from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place
+from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place, staged
 from fastbp.passes.reductions import LINE, Shares, padded
 from fastbp.runtime.plan import Block, Plan
 from fastbp.runtime.symbols import Reference, Tensor, reference
@@ -207,27 +207,18 @@ def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
 
 
 def _gradient_by_samples(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
-    rows, filters = len(a.columns), delta.channels
+    rows, filters, delta = len(a.columns), delta.channels, staged(plan, delta)
     columns = filters // a.groups
     tile = choose_tile(plan.dtype, rows, columns, a.depthwise)
     block = plan.rows(len(a.rows), math.ceil((a.tensor.size + delta.size) / len(a.rows)), LEAST_ROWS)
     shares, ahead = Shares(plan, rows * filters), AHEAD if a.channels >= 2 * LINE and not a.depthwise else None
-    left = Left(
-        a.tensor.at(block.sample), a.columns, reference(a.row_table(block.samples)) + block.first, a.channels, ahead
-    )
+    depths = reference(a.row_table(block.samples)) + block.first
+    left = Left(a.tensor.at(block.sample), a.columns, depths, a.channels, ahead)
     right = Right(block.of(delta), filters, 1, columns)
     result = Result(shares.own if plan.parts > 1 else out, steps(rows, filters), columns, block.resumed)
     size = blocked(plan, tile, a.groups, rows, columns, block.count, TRANSPOSED_DEPTH_BLOCK)
-    block.call(
-        matmul.multiply,
-        tile,
-        left,
-        right,
-        result,
-        size,
-        NOTHING.finish(plan.dtype),
-        flops=2 * plan.batch * delta.size * rows,
-    )
+    flops = 2 * plan.batch * delta.size * rows
+    block.call(matmul.multiply, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
     if plan.parts > 1:
         shares.add_up(block.parts, out)
 

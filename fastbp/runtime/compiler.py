@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from llvmlite.binding import ffi
 from numba import njit, types
 from numba.core import compiler
 from numba.core.compiler_lock import global_compiler_lock
@@ -27,13 +28,9 @@ from fastbp.simd.values import Static
 # Kernels own no arrays and raise nothing, so they need neither reference counts nor Python wrappers.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
-# A child forked in the middle of another thread's compilation would wait for this lock for ever.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+# A child forked while another thread compiles, or frees one of LLVM's objects, would wait for these locks for ever.
+for _lock in (ffi.lib._lock._lock, global_compiler_lock) if hasattr(os, "register_at_fork") else ():
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def kernel(function: Function) -> Function:

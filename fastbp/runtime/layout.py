@@ -1,7 +1,8 @@
 """Places a plan's buffers in one workspace. Buffers that are never wanted at the same time share memory."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +54,18 @@ def _uses(plan: Plan) -> dict[Buffer, Use]:
     return uses
 
 
+def bypass_deliveries(plan: Plan) -> dict[Buffer, Reference]:
+    """Where one call writes a buffer and a delivery alone reads it, drops the delivery. Returns where they now lie."""
+    references = Counter(reference.base for *_, reference in _references(plan) if isinstance(reference.base, Buffer))
+    seen_by_python = {reference.base for _, _, loop, _, reference in _references(plan) if not loop}
+    homes = {}
+    for source, target, loop, call in plan.deliveries:
+        if isinstance(source.base, Buffer) and references[source.base] == 2 and source.base not in seen_by_python:
+            loop.calls.remove(call)
+            homes[source.base] = target
+    return homes
+
+
 def _first_fit(requests: dict[Buffer, tuple[int, list[float]]]) -> tuple[dict[Buffer, int], int]:
     """Offsets for (size, lifetime) requests, largest first, and the room that they take."""
     placed: list[tuple[int, int, list[float]]] = []
@@ -68,10 +81,12 @@ def _first_fit(requests: dict[Buffer, tuple[int, list[float]]]) -> tuple[dict[Bu
     return offsets, max((stop for _, stop, _ in placed), default=0)
 
 
-def place(plan: Plan) -> tuple[dict[Buffer, Affine], int]:
+def place(plan: Plan, elsewhere: Container[Buffer]) -> tuple[dict[Buffer, Affine], int]:
     """Each buffer's offset in bytes, and the size of the workspace."""
     shared, private, shift = {}, {}, {}
     for buffer, use in _uses(plan).items():
+        if buffer in elsewhere:
+            continue
         if buffer.private:
             private[buffer], shift[buffer] = (buffer.size, use.calls), 0
         elif buffer.sample_size and use.loop and use.loop.chunk_limit:

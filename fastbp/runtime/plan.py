@@ -31,7 +31,7 @@ class Label(NamedTuple):
     algorithm: str = ""
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     kernel: Callable[..., None]
     description: tuple[Any, ...]  # the types of the arguments
@@ -59,6 +59,15 @@ class PythonCall:
 
     function: Callable[..., None]
     tensors: tuple[Tensor, ...]
+
+
+class Delivery(NamedTuple):
+    """A call that only copies a batch out of the workspace."""
+
+    source: Reference
+    target: Reference
+    loop: Loop
+    call: Call
 
 
 Phase = list[Loop] | PythonCall
@@ -112,6 +121,7 @@ class Plan:
         self.label = Label()
         self.inputs: dict[str, int] = {}
         self.faults: list[str] = []
+        self.deliveries: list[Delivery] = []
         self.sections: dict[str, list[Phase]] = {"weights": []} if keeps_weights else {}
         # Unless the samples share out evenly, each call splits its rows instead, in a phase of its own.
         self.by_samples = -(-batch // parts) * parts <= 1.13 * batch

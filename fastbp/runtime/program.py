@@ -102,13 +102,14 @@ class Program:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self._offsets, self.workspace_size = layout.place(plan)
+        self._homes = layout.bypass_deliveries(plan)
+        self._offsets, self.workspace_size = layout.place(plan, self._homes)
         assert max(plan.inputs.values(), default=0) < VARIABLES
         self._sections: dict[str, list[Segment | PythonCall]] = {}
 
     def _resolve(self, word: Any) -> Affine:
         if isinstance(word, Reference):
-            base = word.base
+            base = self._homes.get(word.base, word.base) if isinstance(word.base, Buffer) else word.base
             start = self._offsets[base] + variable(WORKSPACE) if isinstance(base, Buffer) else self._resolve(base)
             return start + word.offset * word.dtype.itemsize
         return word if isinstance(word, Affine) else Affine({}, as_word(word))

@@ -143,6 +143,13 @@ def log(x: Vector) -> Vector:
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, x * math.nan))
 
 
+def sigmoids(x: Vector) -> tuple[Vector, Vector]:
+    """σ(x) and σ(−x), from the one exponential that `softplus` needs too."""
+    small = exp(-abs(x))
+    large = 1 / (1 + small)
+    return where(x < 0, small * large, large), where(x < 0, large, small * large)
+
+
 def log1p(x: Vector) -> Vector:
     rounded = 1 + x
     return log(rounded) + where(abs(x) < 0.5, (x - (rounded - 1)) / rounded, 0)
@@ -151,7 +158,11 @@ def log1p(x: Vector) -> Vector:
 @formula
 def softplus(x: Vector) -> Vector:
     """log(1 + exp(x)), without overflow."""
-    return at_least(x, 0) + log1p(exp(-abs(x)))
+    # For s ≤ 1, log(1 + s) = 2·atanh(s / (2 + s)), whose series converges quickly.
+    small = exp(-abs(x))
+    ratio = small / (2 + small)
+    series = _polynomial(ratio * ratio, [2 / n for n in range(1, 14 if x.dtype == np.float32 else 34, 2)])
+    return multiply_add(ratio, series, at_least(x, 0))
 
 
 @cache

@@ -101,9 +101,19 @@ def lane_numbers(like: Pointer) -> Vector:
 
 
 @formula
+def only(row: Vector, count: Index, filler: Index = 0) -> Vector:
+    """The first `count` numbers of a row, and `filler` for the rest."""
+
+    def filled() -> list[ir.Value]:
+        return where(column_numbers(row.shape, row.dtype) < count, row, filler).vectors
+
+    return Tile(_either(_at_least(count, row.shape.width), lambda: row.vectors, filled), row.dtype)
+
+
+@formula
 def load_or(pointer: Pointer, count: Index, filler: Index) -> Vector:
     """As `load`, with `filler` in place of the zeros."""
-    return where(lane_numbers(pointer) < count, load(pointer, count), filler)
+    return only(load(pointer, count), count, filler)
 
 
 def _row_numbers(shape: Shape, count: Index) -> list[Index]:

@@ -8,7 +8,12 @@ import torch
 from torch.fx import Graph, Node
 
 from fastbp.layers.base import Layer
+from fastbp.layers.linear import Dense
+from fastbp.runtime.symbols import VARIABLES
+from fastbp.torch.linear import BorrowingDense
 from fastbp.torch.operations import FIRST, Operation, Unsupported, example, is_in_place, name_of, read, require
+
+MOST_BORROWED = (VARIABLES - 32) // 2  # each takes two of a run's inputs
 
 
 @dataclass
@@ -36,17 +41,21 @@ class Run:
         return [node for unit in self.units for node in unit.nodes]
 
 
-def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "") -> list[Layer]:
-    """The units' layers. `tensors` gets the node of each of their arrays, by its name in the network."""
+def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "", borrow: bool = False) -> list[Layer]:
+    """The units' layers. `tensors` gets the node of each of their arrays, by its name in the network.
+
+    With `borrow`, dense layers leave their weights in PyTorch's memory.
+    """
     layers: list[Layer] = []
     for unit in units:
         layer: Any = unit.operation.layer
         position = f"{prefix}{len(layers)}"
         if unit.branches:
             names = layer(*[[]] * len(unit.branches)).branches()
-            layer = layer(
-                *(assemble(b, tensors, f"{position}.{name}.") for name, b in zip(names, unit.branches, strict=True))
-            )
+            branches = zip(names, unit.branches, strict=True)
+            layer = layer(*(assemble(branch, tensors, f"{position}.{name}.", borrow) for name, branch in branches))
+        if borrow and isinstance(layer, Dense) and len(tensors) < MOST_BORROWED:
+            layer = BorrowingDense(layer.units, layer.bias, f"{position}.weight")
         if layer:
             layers.append(layer)
             tensors.update({f"{position}.{key}": node for key, node in unit.operation.tensors.items() if node})

@@ -1,63 +1,70 @@
 """Moves tensors between PyTorch's layouts and fastbp's."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 import torch
 
-from fastbp.engine import parts_for
-from fastbp.passes.transposing import reverse_axes
+from fastbp.ops.arrays import Shape
+from fastbp.ops.operation import ELEMENT_WORK, Operation, planned, remembered
+from fastbp.passes.transposing import reverse_axes, transpose_samples
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.program import Program, thread_workspace
-from fastbp.runtime.symbols import address
+from fastbp.runtime.symbols import Reference, Tensor
 from fastbp.torch.operations import FIRST
 
 
+@remembered
+def _moving_channels(dtype: np.dtype, shape: Shape, to_last: bool) -> Operation:
+    size, moved = math.prod(shape[1:]), (*shape[2:], shape[1]) if to_last else (shape[-1], *shape[1:-1])
+
+    def trace(plan: Plan, source: Reference, target: Reference) -> None:
+        transpose_samples(plan, Tensor(source, (size,)), shape[1] if to_last else size // shape[-1], target)
+
+    return Operation(planned(trace, 2, dtype, shape[0], ELEMENT_WORK * size), dtype, [(shape[0], *moved)])
+
+
 def channels_last(tensor: torch.Tensor, channels: str) -> np.ndarray:
-    tensor = tensor.detach()
-    return (tensor.movedim(1, -1) if channels == FIRST and tensor.ndim > 2 else tensor).contiguous().numpy()
+    batch = tensor.numpy(force=True)
+    if channels != FIRST or batch.ndim == 2:
+        return batch
+    if (view := np.moveaxis(batch, 1, -1)).flags.c_contiguous or not batch.flags.c_contiguous:
+        return view
+    return _moving_channels(batch.dtype, batch.shape, True).result([batch], None)
 
 
-def as_tensor(batch: np.ndarray, channels: str) -> torch.Tensor:
-    return torch.from_numpy(np.moveaxis(batch, -1, 1) if channels == FIRST and batch.ndim > 2 else batch)
+def as_tensor(batch: np.ndarray, channels: str, is_contiguous: bool = False) -> torch.Tensor:
+    if channels != FIRST or batch.ndim == 2:
+        return torch.from_numpy(batch)
+    if is_contiguous:
+        return torch.from_numpy(_moving_channels(batch.dtype, batch.shape, False).result([batch], None))
+    return torch.from_numpy(np.moveaxis(batch, -1, 1))
 
 
-@lru_cache(maxsize=256)
-def _reverser(shape: tuple[int, int, int], dtype: np.dtype, parts: int) -> Program:
-    plan = Plan(1, dtype, parts)
-    reverse_axes(plan, plan.external("source"), shape, plan.external("target"))
-    return Program(plan)
+@remembered
+def _reordering_weights(dtype: np.dtype, shape: Shape, to_pytorch: bool) -> Operation:
+    """Between our (…, in, out), of this shape, and (out, in, …)."""
+    *kernel, inputs, outputs = shape
+    axes = math.prod(kernel), inputs, outputs
 
+    def trace(plan: Plan, source: Reference, target: Reference) -> None:
+        reverse_axes(plan, source, axes if to_pytorch else axes[::-1], target)
 
-def _reverse(source: int, target: int, shape: tuple[int, int, int], dtype: np.dtype) -> None:
-    _reverser(shape, dtype, parts_for(8 * math.prod(shape))).launch(thread_workspace(), [source, target])
-
-
-def _three_axes(array: np.ndarray) -> tuple[int, int, int]:
-    """(taps, in, out)"""
-    return math.prod(array.shape[:-2]), array.shape[-2], array.shape[-1]
-
-
-def _pytorch_shape(array: np.ndarray) -> tuple[int, ...]:
-    return (*array.shape[:-3:-1], *array.shape[:-2])
+    run = planned(trace, 2, dtype, 1, ELEMENT_WORK * math.prod(shape))
+    return Operation(run, dtype, [(outputs, inputs, *kernel) if to_pytorch else shape])
 
 
 def read_parameter(tensor: torch.Tensor, array: np.ndarray) -> None:
-    """Copies a PyTorch parameter into a network's array."""
-    source = np.ascontiguousarray(tensor.detach().numpy())
-    if (source.shape, source.dtype) != (expected := (_pytorch_shape(array), array.dtype)):
-        raise ValueError(f"expected a parameter of {expected}, got {source.shape, source.dtype}")
+    """Copies a PyTorch parameter into a network's array of its size and type."""
+    source = tensor.numpy(force=True)
     if array.ndim == 1:
         array[:] = source
     else:
-        _reverse(address(source), address(array), _three_axes(array)[::-1], array.dtype)
+        assert (source.size, source.dtype) == (array.size, array.dtype)
+        _reordering_weights(array.dtype, array.shape, False).result([np.ascontiguousarray(source)], array)
 
 
 def to_parameter(array: np.ndarray) -> torch.Tensor:
     """A contiguous copy in PyTorch's layout."""
     if array.ndim == 1:
         return torch.from_numpy(array.copy())
-    tensor = torch.empty(_pytorch_shape(array), dtype=getattr(torch, array.dtype.name), device="cpu")
-    _reverse(address(array), tensor.data_ptr(), _three_axes(array), array.dtype)
-    return tensor
+    return torch.from_numpy(_reordering_weights(array.dtype, array.shape, True).result([array], None))

@@ -144,7 +144,7 @@ def _program(
     loss: Loss, batch: int, shape: Shape, dtype: np.dtype, source: str | None, layout: Layout, parts: int
 ) -> Program:
     plan = Plan(batch, dtype, parts)
-    write_batch(plan, "gradient", loss.trace(plan, read_batch(plan, "z", shape, source), layout))
+    write_batch(plan, "gradient", loss.trace(plan, read_batch(plan, "z", shape, source, borrow=True), layout))
     return Program(plan)
 
 
