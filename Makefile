@@ -13,16 +13,19 @@ test: $(VENV)/.dev
 test-all: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
-# The kernels again, as compiled for each vector width below this CPU's own.
+# The kernels again, for each other vector width. Without AVX-512, turning it on and off again gives its tiles on AVX2.
+KERNEL_TESTS := $(BIN)/pytest -q -n auto --maxprocesses 4 tests/kernels
 test-widths: $(VENV)/.dev
-	if grep -qs avx512f /proc/cpuinfo; then \
-	    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(BIN)/pytest -q -n auto --maxprocesses 4 tests/kernels; fi
-	NUMBA_CPU_NAME=generic $(BIN)/pytest -q -n auto --maxprocesses 4 tests/kernels
+	if grep -qs avx512f /proc/cpuinfo; then NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma $(KERNEL_TESTS); \
+	elif grep -qs avx2 /proc/cpuinfo; then \
+	    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx512f,-avx512f,+avx2,+fma $(KERNEL_TESTS); fi
+	NUMBA_CPU_NAME=generic $(KERNEL_TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmarks: $(VENV)/.dev
 	$(BIN)/asv machine --yes

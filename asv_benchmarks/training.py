@@ -1,49 +1,90 @@
-"""Whole training steps."""
+"""Whole training steps: their time, their gain from threads, their memory, and the wait for the first."""
 
-import numpy as np
+import subprocess
+import sys
+import tempfile
 
 import fastbp as fb
 
-from .workloads import WORKLOADS
+from .cases import WORKLOADS, Job
 
-
-def warmed_up(name, threads=None):
-    """A trainer that has taken one step, and its batch."""
-    work, rng = WORKLOADS[name], np.random.default_rng(0)
-    net = fb.Network(work.layers(fb), work.input_shape, seed=0, threads=threads)
-    optimizer = fb.Adam(lr=1e-4) if work.optimizer == "adam" else fb.SGD(lr=1e-4, momentum=0.9)
-    trainer = fb.Trainer(net, fb.MSE() if work.loss == "mse" else fb.CrossEntropy(), optimizer)
-    x, outputs = rng.standard_normal((work.batch, *work.input_shape), np.float32), net.output_shape[0]
-    y = rng.random((work.batch, outputs), np.float32) if work.loss == "mse" else rng.integers(outputs, size=work.batch)
-    trainer.step(x, y)
-    return trainer, x, y
+TWO_STEPS = """
+import os
+os.environ["NUMBA_CACHE_DIR"] = {cache!r}
+import numpy as np, fastbp as fb
+pooled = lambda filters, padding: [fb.Conv2d(filters, 5, padding=padding), fb.ReLU(), fb.MaxPool2d(2)]
+head = [fb.Flatten(), fb.Dense(120), fb.ReLU(), fb.Dense(84), fb.ReLU(), fb.Dense(10)]
+trainer = fb.Trainer(fb.Network(pooled(6, 2) + pooled(16, 0) + head, (28, 28, 1)), fb.CrossEntropy(), fb.Adam())
+trainer.fit(np.ones((256, 28, 28, 1), np.float32), np.zeros(256, int), progress=False)
+"""
 
 
 class Step:
-    params = (list(WORKLOADS),)
-    param_names = ("workload",)
-    timeout = 300
+    params, param_names, timeout = (list(WORKLOADS),), ("workload",), 600
 
     def setup(self, name):
-        self.trainer, self.x, self.y = warmed_up(name)
+        self.step = Job("step", name).prepare()
+        self.step()
 
     def time_step(self, name):
-        self.trainer.step(self.x, self.y)
+        self.step()
+
+
+class Threads:
+    params, param_names, timeout = (["convnet", "resnet20"], [1, 2, 4, 8]), ("workload", "threads"), 600
+
+    def setup(self, name, threads):
+        if threads > fb.get_num_threads():
+            raise NotImplementedError  # which asv reads as "skip"
+        self.step = Job("step", name, threads=threads).prepare()
+        self.step()
+
+    def time_step(self, name, threads):
+        self.step()
+
+
+class Memory:
+    params, param_names, timeout = (["lenet5", "resnet18"],), ("workload",), 600
+
+    def setup_cache(self):
+        for name in self.params[0]:  # so that the compiler's memory is not counted
+            Job("step", name).prepare()()
+
+    def peakmem_step(self, name):
+        Job("step", name).prepare()()
+
+
+class Start:
+    """From a new process to the end of two steps of LeNet-5."""
+
+    params, param_names, timeout = (["cold", "warm"],), ("cache",), 600
+    number, repeat, rounds, warmup_time = 1, 3, 1, 0
+
+    def setup(self, cache):
+        self.folder = tempfile.TemporaryDirectory()
+        self.command = [sys.executable, "-c", TWO_STEPS.format(cache=self.folder.name)]
+        if cache == "warm":
+            self.time_two_steps(cache)
+
+    def teardown(self, cache):
+        self.folder.cleanup()
+
+    def time_two_steps(self, cache):
+        subprocess.run(self.command, check=True, capture_output=True)
 
 
 class Denormals:
     """Weights and Adam's moments that have decayed to denormals must be as fast as any others."""
 
-    params = ([1.0, 1e-38],)
-    param_names = ("scale",)
-    timeout = 300
+    params, param_names, timeout = ([1.0, 1e-38],), ("scale",), 600
 
     def setup(self, scale):
-        self.trainer, self.x, self.y = warmed_up("mlp")
+        self.trainer, self.batch = Job("step", "mlp").trainer(), Job("step", "mlp").data()
+        self.trainer.step(*self.batch)
         net, self.trainer.optimizer.lr = self.trainer.net, 0.0
         net.load_state_dict({name: value * scale for name, value in net.state_dict().items()})
         for moment in self.trainer.optimizer.state(net).moments.values():
             moment[:] = 0.05 * scale
 
     def time_step(self, scale):
-        self.trainer.step(self.x, self.y)
+        self.trainer.step(*self.batch)

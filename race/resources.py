@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 
-from asv_benchmarks.training import warmed_up
+from asv_benchmarks.cases import Job
 from asv_benchmarks.workloads import WORKLOADS
 
 TWO_STEPS = """
@@ -35,12 +35,12 @@ def report(what, ours, theirs, unit):
 
 def scaling(workload):
     """The time of a step on one thread over that on two. They take turns."""
-    setups, times = [warmed_up(workload, threads) for threads in (1, 2)], ([], [])
+    setups, times = [Job("step", workload, threads=threads).prepare() for threads in (1, 2)], ([], [])
     while len(times[0]) < 7 or sum(times[0]) < 2:
-        for (trainer, x, y), own in zip(setups, times, strict=True):
-            trainer.step(x, y)  # wakes the threads and fills their caches
+        for step, own in zip(setups, times, strict=True):
+            step()  # wakes the threads and fills their caches
             start = time.perf_counter()
-            trainer.step(x, y)
+            step()
             own.append(time.perf_counter() - start)
     return statistics.median(times[0]) / statistics.median(times[1])
 

@@ -51,18 +51,24 @@ def at_page_end(array):
     return copy
 
 
-def kernels_of(layers, input_shape, batch=6):
-    """The (layer, pass, algorithm, kernel body) of everything in a training step's plan."""
+def program_of(trainer, x, y):
+    steps = trainer.training_steps
+    return steps.program(Examples.checked(trainer.net, steps.loss, x, y), len(x))[0]
+
+
+def training_program(layers, input_shape, batch=6):
     net = fb.Network(layers, input_shape)
     trainer = fb.Trainer(net, fb.MSE(), fb.SGD())
-    return planned(trainer, np.zeros((batch, *net.input_shape)), np.zeros((batch, *net.output_shape)))
+    return program_of(trainer, np.zeros((batch, *net.input_shape)), np.zeros((batch, *net.output_shape)))
 
 
-def planned(trainer, x, y):
-
-    steps = trainer.training_steps
-    program, _ = steps.program(Examples.checked(trainer.net, steps.loss, x, y), len(x))
+def planned(program):
+    """The (layer, pass, algorithm, kernel body) of everything in a plan."""
     return {(*call.label, body) for _, call in program.calls() for body in call.bodies}
+
+
+def kernels_of(layers, input_shape, batch=6):
+    return planned(training_program(layers, input_shape, batch))
 
 
 def run_python(code, timeout=300, **environment):

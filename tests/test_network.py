@@ -5,7 +5,7 @@ import pytest
 
 import fastbp as fb
 from tests import twins
-from tests.helpers import assert_close, assert_same_state, kernels_of, planned
+from tests.helpers import assert_close, assert_same_state, kernels_of, planned, program_of
 from tests.networks import LAYERS, NETWORKS
 
 
@@ -85,7 +85,7 @@ def test_frozen_layers_cost_no_gradient_and_stay_as_they_are(rng):
     net, x, y = small_net(), rng.standard_normal((6, 5, 6, 2)), rng.integers(3, size=6)
     trainer, before = fb.Trainer(net, fb.CrossEntropy(), fb.AdamW(0.1)), net.state_dict()
     net.freeze(0, "1", -1)
-    calls = planned(trainer, x, y)
+    calls = planned(program_of(trainer, x, y))
     assert {phase for name, phase, *_ in calls if name[0] in "01"} == {"forward"}
     assert not bodies(calls, "6 ", "weight gradient")
     trainer.step(x, y)

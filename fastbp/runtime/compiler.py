@@ -65,14 +65,19 @@ def _announce() -> None:
     print("fastbp: compiling kernels for this CPU; later runs will find them on disk", file=sys.stderr)
 
 
-def _compile(function: Any, signature: tuple[types.Type, ...], parallel: bool, name: str) -> Any:
-    _announce()
-    flags = compiler.Flags()
+def lowered(function: Any, description: tuple[Any, ...], parallel: bool) -> Any:
+    """Numba's result for a kernel, whose library has no machine code yet."""
+    flags, signature = compiler.Flags(), tuple(map(_numba_type, description[1:]))
     cpu_target.options.parse_as_flags(flags, {**function.targetoptions, "parallel": parallel})
     flags.no_compile = True  # leaves the library open for the entry, so that LLVM goes over the code only once
-    compiled = compiler.compile_extra(
+    return compiler.compile_extra(
         cpu_target.typing_context, cpu_target.target_context, function.py_func, signature, types.none, flags, {}
     )
+
+
+def _compile(function: Any, description: tuple[Any, ...], parallel: bool, name: str) -> Any:
+    _announce()
+    compiled = lowered(function, description, parallel)
     compiled.library.add_ir_module(entry_module(name, compiled))
     disk.save(name, compiled.library.serialize_using_object_code())
     return compiled.library
@@ -92,6 +97,6 @@ def entry_address(function: Callable[..., None], description: tuple[Any, ...], p
                 if saved := disk.load(name):
                     library = cpu_target.target_context.codegen().unserialize_library(saved)
                 else:
-                    library = _compile(function, tuple(map(_numba_type, description[1:])), parallel, name)
+                    library = _compile(function, description, parallel, name)
                 _addresses[key] = library.get_pointer_to_function(name)
     return _addresses[key]

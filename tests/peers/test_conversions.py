@@ -75,3 +75,16 @@ def test_from_torch_names_what_it_cannot_convert():
     module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Hardswish(), nn.AdaptiveAvgPool2d(4))
     with pytest.raises(ValueError, match=r"hardswish, because fastbp has no such layer; adaptive_avg_pool2d, because"):
         from_torch(module, torch.zeros(1, 3, 8, 8))
+
+
+def test_a_pretrained_resnet18_gives_pytorchs_logits(rng):
+    pytest.importorskip("huggingface_hub")
+    from examples.resnet18 import pretrained
+
+    model = pretrained()
+    x = torch.from_numpy(rng.standard_normal((3, 3, 28, 28), np.float32))
+    x = nn.functional.interpolate(x, scale_factor=8, mode="bicubic")  # smooth, as photographs are
+    with torch.no_grad():
+        logits, compiled = model(x), torch.compile(model, backend="fastbp")(x)
+    np.testing.assert_allclose(from_torch(model, x).predict(x.movedim(1, -1)), logits, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(compiled, logits, rtol=0, atol=1e-4)

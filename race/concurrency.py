@@ -1,0 +1,110 @@
+"""Threads, interruptions, large data and MPI.
+
+python -m race.concurrency
+mpiexec -n 2 python -m race.concurrency mpi
+"""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+import fastbp as fb
+from asv_benchmarks.cases import Job, normal
+from race.steps import seconds_a_call
+
+
+def seconds(call):
+    call()
+    return seconds_a_call(call, 1.0)
+
+
+def at_once(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))
+
+
+def fitting(workload, steps):
+    job = Job("step", workload, steps * Job("step", workload).work.batch, threads=1)
+    return partial(job.trainer().fit, *job.data(), batch_size=job.work.batch, progress=False)
+
+
+def python_threads():
+    for workload, steps in (("mlp", 100), ("convnet", 8)):
+        first, second = fitting(workload, steps), fitting(workload, steps)
+        gain = 2 * seconds(first) / seconds(partial(at_once, first, second))
+        print(f"{workload}: two Python threads, each with a threads=1 network, give {gain:.2f}x")
+    load = partial(np.random.default_rng(0).standard_normal, 15_000_000)
+    apart, together = seconds(first) + seconds(load), seconds(partial(at_once, first, load))
+    print(f"a loader thread: {apart * 1e3:.0f} ms of loading and training take {together * 1e3:.0f} ms")
+
+
+def two_pools():
+    import torch
+
+    ours, values = Job("step", "lenet5").prepare(), torch.ones(2_000_000)
+    theirs = partial(torch.nn.functional.mish, values)
+    apart, alternating = seconds(ours) + seconds(theirs), seconds(lambda: (ours(), theirs()))
+    print(f"a fastbp step and a PyTorch operation: {apart * 1e3:.2f} ms apart, {alternating * 1e3:.2f} ms in turns")
+
+
+def ctrl_c():
+    trainer, data, waits = Job("step", "mlp").trainer(), Job("step", "mlp", 50_000).data(), []
+    trainer.fit(*data, progress=False)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for delay in np.linspace(0.1, 0.4, 20):
+        try:
+            start = time.perf_counter()
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+            trainer.fit(*data, epochs=10**6, progress=False)
+        except KeyboardInterrupt:
+            waits.append(time.perf_counter() - start - delay)
+    print(f"Ctrl-C: the longest of {len(waits)} waits was {max(waits) * 1e3:.0f} ms")
+
+
+def memory_maps():
+    trainer = Job("step", "mlp").trainer()
+    for rows in (100_000, 1_000_000):
+        with tempfile.TemporaryFile() as file:
+            x, y = np.memmap(file, np.uint8, "w+", shape=(rows, 784)), np.zeros(rows, np.uint8)
+            x[:] = 1
+            epoch = partial(trainer.fit, x, y, progress=False)
+            taken = seconds(epoch)
+            tracemalloc.start()
+            epoch()
+            print(f"{rows:,} mapped rows: {taken:.2f} s an epoch, {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB")
+            tracemalloc.stop()
+
+
+def memory_limit():
+    """The four kernels on arrays far larger than the caches, counting each byte once."""
+    limit = fb.profile(Job("step", "mlp").trainer(), *Job("step", "mlp").data()).memory_bandwidth
+    x, z = normal(256, 32, 32, 128), normal(256, 32, 32, 128)
+    rows, out = fb.ops.im2row(x, 3, 1, 1), np.empty_like(x)
+    for name, call, moved in [
+        ("im2row", partial(fb.ops.im2row, x, 3, 1, 1, out=rows), x.nbytes + rows.nbytes),
+        ("col2im", partial(fb.ops.col2im, rows, x.shape, 3, 1, 1, out=out), x.nbytes + rows.nbytes),
+        ("bias_grad", partial(fb.ops.bias_grad, rows.reshape(-1, 128)), rows.nbytes),
+        ("hadamard", partial(fb.ops.hadamard, x, z, "relu", out=out), 3 * x.nbytes),
+    ]:
+        rate = moved / seconds(call)
+        print(f"{name}: {rate / 1e9:.0f} GB/s, {rate / limit:.0%} of a copy's {limit / 1e9:.0f}")
+
+
+def mpi():
+    for workload in ("mlp", "convnet", "resnet20"):
+        trainer, batch = fb.mpi.distribute(Job("step", workload, threads=1).trainer()), Job("step", workload).data()
+        times = [seconds_a_call(partial(trainer.step, *batch), 0) for _ in range(30)]  # as many on every rank
+        print(f"{workload}: {np.median(times) * 1e3:.3g} ms a step, with one thread a rank")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["python_threads", "two_pools", "ctrl_c", "memory_maps", "memory_limit"]:
+        globals()[name]()

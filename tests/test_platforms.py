@@ -1,0 +1,70 @@
+"""CPUs that the tests may not be running on, and what is installed."""
+
+import platform
+
+import pytest
+
+import fastbp as fb
+from tests.helpers import run_python
+
+# Traces a step for another CPU, and turns each kernel into that CPU's assembly in place of running it.
+CROSS_COMPILE = """
+    from unittest import mock
+    import numba, numpy as np
+    from llvmlite import binding as llvm
+    numba.njit(lambda: 0)()  # sets Numba up for the host
+    with mock.patch.object(llvm, "get_process_triple", lambda: {triple!r}):
+        with mock.patch.object(numba.config, "CPU_FEATURES", {features!r}):
+            import fastbp as fb
+    from fastbp.runtime import compiler, program
+    from tests.helpers import training_program
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple({triple!r}).create_target_machine(features={features!r})
+
+    def assemble(function, description):
+        module = llvm.parse_assembly(compiler.lowered(function, description, False).library.get_llvm_str())
+        module.triple, module.data_layout = {triple!r}, str(machine.target_data)
+        print(machine.emit_assembly(module))
+        return 0
+
+    layers = [fb.Conv2d(32, 3), fb.BatchNorm(), fb.GELU(), fb.MaxPool2d(2), fb.Flatten(), fb.Dense(70), fb.Softmax()]
+    with mock.patch.object(program, "entry_address", assemble):
+        training_program(layers, (18, 18, 32)).segments()
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="llvmlite has both back ends on x86-64")
+@pytest.mark.parametrize(
+    ("triple", "features", "instructions"),
+    [
+        ("aarch64-unknown-linux-gnu", "+neon", ["fmla\tv", "FPCR"]),
+        ("x86_64-unknown-linux-gnu", "+avx512f,+avx512vl,+avx512dq,+avx512bw,+avx2,+fma", ["%zmm23", "{%k"]),
+    ],
+)
+def test_the_kernels_compile_for(triple, features, instructions):
+    assembly = run_python(CROSS_COMPILE.format(triple=triple, features=features)).stdout
+    assert [instruction for instruction in instructions if instruction not in assembly] == []
+
+
+@pytest.mark.parametrize(
+    ("part", "package"), [("sklearn", "scikit-learn"), ("torch", "torch"), ("onnx", "onnx"), ("mpi", "mpi4py")]
+)
+def test_a_missing_extra_is_named(part, package):
+    script = f"""
+        import sys
+        sys.modules.update(sklearn=None, torch=None, onnx=None, mpi4py=None)
+        try:
+            import fastbp.{part}
+        except ImportError as error:
+            print(error)
+    """
+    assert run_python(script).stdout.strip().endswith(f"pip install {package}")
+
+
+def test_show_config(capsys):
+    fb.show_config()
+    facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
+    assert list(facts) == ["fastbp", "Python", "libraries", "CPU path", "threads", "threading layer", "cache"]
+    assert facts["threads"].split()[0] == "3,"
