@@ -150,14 +150,12 @@ def read_batch(plan: Plan, name: str, shape: tuple[int, ...], source_type: str |
     order, first = plan.external(f"{name} order", np.int64), STEP * plan.batch
     if source_type == SPARSE:
         starts, columns = (plan.external(f"{name} {part}", np.int64) for part in ("starts", "columns"))
-        return SparseBatch(
-            plan.external(name), shape, sparse.SparseRows(starts, columns, plan.external(name), order, first)
-        )
+        values = plan.external(name)
+        return SparseBatch(values, shape, sparse.SparseRows(starts, columns, values, order, first))
     batch, source = plan.tensor(shape), plan.external(name, source_type)
     block = plan.rows(1, batch.size)
-    block.call(
-        copying.gather, source, order, first + block.sample + block.first, block.of(batch), block.count, batch.size
-    )
+    first += block.sample + block.first
+    block.call(copying.gather, source, order, first, block.of(batch), block.count, batch.size)
     return batch
 
 

@@ -2,12 +2,9 @@
 
 import os
 import threading
-import time
 import weakref
-from collections.abc import Iterator
-from typing import Any
 
-from fastbp.data import BLOCK_ELEMENTS
+from fastbp.handover import Handover
 from fastbp.model import Model
 from fastbp.runtime import threads
 from fastbp.runtime.plan import Plan
@@ -15,7 +12,6 @@ from fastbp.runtime.program import Recent, Workspace
 
 PART_WORK = 200_000  # multiply-adds that repay one more thread
 WEIGHT_WORK = 4  # reading a weight takes as long as this many, however small the batch
-RUN_SECONDS = 0.05  # between returns to Python, which is when Ctrl-C and the progress bar get their turn
 FORK_PATIENCE = 2.0  # seconds
 INFERENCE_ROWS, INFERENCE_ELEMENTS = 512, 2**23  # limits on a batch, and on its largest tensor
 
@@ -49,57 +45,6 @@ class Engine:
         self.with_gradients = self.model.trainable
         if self.gradient_handover.owner:
             self.gradient_handover.replace()
-
-
-class Handover:
-    """Notices when a thread comes back for something that another thread has replaced in the meantime."""
-
-    def __init__(self, what: str) -> None:
-        self.owner: int | None = None  # the thread that left it, until anyone has made use of it
-        self._what, self._displaced = what, set[int]()
-
-    def replace(self) -> None:
-        if self.owner:
-            self._displaced.add(self.owner)
-        self._displaced.discard(threading.get_ident())
-        self.owner = None
-
-    def leave(self) -> None:
-        self.replace()
-        self.owner = threading.get_ident()
-
-    def check(self) -> None:
-        if threading.get_ident() in self._displaced:
-            self._displaced.discard(threading.get_ident())
-            raise RuntimeError(
-                f"another thread has replaced this thread's {self._what}: give each thread a network of its own, "
-                "or hold one lock from forward to optimizer.step"
-            )
-
-    def collect(self) -> None:
-        self.check()
-        self.owner = None
-
-
-class Pace:
-    """Cuts rows into runs of whole batches, each as long as fits `RUN_SECONDS`. The cuts change no result."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._timed: tuple[Any, float] = None, 0.0  # a kind of step, and how many of those go in a second
-
-    def runs(self, rows: int, batch: int, row_size: int) -> Iterator[tuple[int, int, int]]:
-        """Yields (first row, batch size, steps). `row_size` is what a run must hold in memory for each row."""
-        start, kind = 0, (batch, self._engine.parts(batch), self._engine.model.frozen)
-        while rows - start >= batch:
-            timely = self._timed[1] * RUN_SECONDS if self._timed[0] == kind else 1
-            steps = max(1, int(min(timely, (rows - start) // batch, BLOCK_ELEMENTS / max(row_size, 1) / batch)))
-            before = time.perf_counter()
-            yield start, batch, steps
-            self._timed = kind, steps / max(time.perf_counter() - before, 1e-6)
-            start += batch * steps
-        if start < rows:
-            yield start, rows - start, 1
 
 
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()

@@ -64,9 +64,8 @@ def _compare(where: str, claimed: np.ndarray, values: np.ndarray, objective: Cal
     given = np.array([claimed[index] for index in tried])
     errors = np.maximum(abs(given - measured) - 100 * rounding, 0) / max(abs(np.append(given, measured)).max(), 1e-300)
     worst = errors.argmax()
-    return Finding(
-        where, tuple(map(int, tried[worst])), float(given[worst]), float(measured[worst]), float(errors[worst])
-    )
+    entry = tuple(map(int, tried[worst]))
+    return Finding(where, entry, float(given[worst]), float(measured[worst]), float(errors[worst]))
 
 
 def _alone(node: Node, state: dict[str, np.ndarray], x: np.ndarray) -> tuple[Network, dict[str, np.ndarray]]:
@@ -93,9 +92,8 @@ def _check_layer(node: Node, state: dict[str, np.ndarray], x: np.ndarray, rng: A
         yield Finding(f"layer {node.title}: a parameter's gradient", (), np.nan, np.nan, np.nan)
         return
     for key, gradient in net.gradients().items():
-        yield _compare(
-            f"layer {node.title}: the gradient of {key.removeprefix('0.')}", gradient, arrays[key], objective, rng
-        )
+        where = f"layer {node.title}: the gradient of {key.removeprefix('0.')}"
+        yield _compare(where, gradient, arrays[key], objective, rng)
     yield _compare(f"layer {node.title}: the input's gradient", dx, x, objective, rng)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from fastbp.data import Stretch, input_rows, write_batch
-from fastbp.engine import Engine, Pace
+from fastbp.engine import Engine
+from fastbp.pace import Pace
 from fastbp.runtime.program import Program, Workspace
 from fastbp.runtime.symbols import address
 from fastbp.runtime.threads import get_num_threads

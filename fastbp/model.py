@@ -55,9 +55,8 @@ def bind(layers: Sequence[Layer], input_shape: Shape) -> list[Node]:
                 key: chain(inner, shape, f"{name}.{key}.", depth + 1) for key, inner in layer.branches().items()
             }
             try:
-                output_shape = layer.output_shape(
-                    shape, *(b[-1].output_shape if b else shape for b in branches.values())
-                )
+                branch_shapes = [branch[-1].output_shape if branch else shape for branch in branches.values()]
+                output_shape = layer.output_shape(shape, *branch_shapes)
                 parameters = layer.parameters(shape)
                 for what, size in [("the output", output_shape), *((key, p.shape) for key, p in parameters.items())]:
                     check_size(size, what)

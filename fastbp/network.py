@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -41,6 +41,8 @@ class Network:
     `set_num_threads` for this network.
     """
 
+    write_file: ClassVar[Any] = staticmethod(files.write)  # under MPI, one rank writes for all
+
     def __init__(
         self,
         layers: Sequence[Layer],
@@ -65,7 +67,6 @@ class Network:
         self.layers = layer_list(layers, "layers")
         model = Model(self.layers, sample_shape(input_shape, "input_shape"), float_type(dtype))
         self.engine = Engine(model, None if threads is None else whole_number(threads, "threads", most=MAX_THREADS))
-        self.write_file = files.write  # under MPI, one rank writes for all
         self._tape: _Tape | None = None
         self._tape_memory, self._predictor = Workspace(), Predictor(self.engine)
 
@@ -239,10 +240,8 @@ class Network:
         self.engine.model.set_frozen(frozenset(map(str, state["frozen"])))
 
     def __repr__(self) -> str:
-        model, table = (
-            self.engine.model,
-            [("layer", "output shape", "parameters"), ("input", str(self.input_shape), "")],
-        )
+        model = self.engine.model
+        table = [("layer", "output shape", "parameters"), ("input", str(self.input_shape), "")]
         for node in walk(model.nodes):
             count = sum(math.prod(parameter.shape) for parameter in node.parameters.values() if parameter.learned)
             mark = " frozen" if count and node.name in model.frozen else ""

@@ -64,9 +64,8 @@ class _Graph:
                 return add("Mul", x, add("Sigmoid", x))
             case fb.Softplus():
                 scaled = add("Mul", x, layer.beta)
-                return add(
-                    "Where", add("Greater", scaled, layer.threshold), x, add("Div", add("Softplus", scaled), layer.beta)
-                )
+                curve = add("Div", add("Softplus", scaled), layer.beta)
+                return add("Where", add("Greater", scaled, layer.threshold), x, curve)
             case fb.Dense():
                 return add("Add", add("MatMul", x, weight), bias)
             case fb.Rescale():

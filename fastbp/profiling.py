@@ -18,6 +18,7 @@ from fastbp.runtime.symbols import Buffer, Reference
 from fastbp.simd.cpu import CPU
 from fastbp.simd.values import Shape
 from fastbp.training.datasets import Examples
+from fastbp.training.steps import Steps
 from fastbp.training.trainer import Trainer
 
 
@@ -44,11 +45,9 @@ class Profile:
     def __str__(self) -> str:
         lines = [("layer", "pass", "algorithm", "kernel", "ms", "share", "rate", "of limit")]
         for entry in self.entries:
-            amount, unit, limit = (
-                (entry.flops, "GFLOP/s", self.peak_flops)
-                if entry.flops
-                else (entry.bytes, "GB/s", self.memory_bandwidth)
-            )
+            amount, unit, limit = entry.bytes, "GB/s", self.memory_bandwidth
+            if entry.flops:
+                amount, unit, limit = entry.flops, "GFLOP/s", self.peak_flops
             rate = amount / max(entry.seconds, 1e-12)
             speed = (f"{rate / 1e9:.0f} {unit}", f"{rate / limit:.0%}") if amount else ("", "")
             names = entry.layer, entry.phase, entry.algorithm, "+".join(entry.kernels)
@@ -89,9 +88,8 @@ def _limits(dtype: np.dtype, parts: int) -> tuple[float, float]:
     arithmetic.split(parts).call(limits.multiply_adds, tile, arithmetic.scratch(tile.rows * tile.width), repeats)
     block, source, target = memory.split(size, 64), np.ones(size, dtype), memory.buffer(size)
     block.call(copying.copy, Reference(source, dtype) + block.first, target + block.first, block.count)
-    return 2 * parts * repeats * tile.rows * tile.width / _best_seconds(arithmetic), 2 * source.nbytes / _best_seconds(
-        memory
-    )
+    flops = 2 * parts * repeats * tile.rows * tile.width
+    return flops / _best_seconds(arithmetic), 2 * source.nbytes / _best_seconds(memory)
 
 
 def _bytes(plan: Plan, loop: Loop, call: Call) -> float:
@@ -103,8 +101,8 @@ def _bytes(plan: Plan, loop: Loop, call: Call) -> float:
 
 def profile(trainer: Trainer, x: ArrayLike, y: ArrayLike, seconds: float = 0.5) -> Profile:
     """Times steps on the batch (x, y) for about this long. It works on a copy, so the trainer does not change."""
-    trainer, seconds = copy.deepcopy(trainer), real_number(seconds, "seconds", 0)
-    steps, trainer.optimizer.lr = trainer.training_steps, 0.0
+    (net, optimizer), seconds = copy.deepcopy((trainer.net, trainer.optimizer)), real_number(seconds, "seconds", 0)
+    steps, optimizer.lr = Steps(net, trainer.training_steps.loss, optimizer), 0.0
     examples = Examples.checked(steps.net, steps.loss, x, y)
     steps.run(examples, 0, examples.size, 1)
     program, plan = (built := steps.program(examples, examples.size)[0]), built.plan

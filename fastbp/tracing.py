@@ -55,9 +55,8 @@ class Tracer:
             self._label(node, "forward")
             if isinstance(node.layer, ElementwiseLayer):
                 f = node.layer.nonlinearity()
-                x, slopes = activate(
-                    self.plan, x, f.value, slope=f.slope if self.training and not f.saves_output else None
-                )
+                saves_slope = self.training and not f.saves_output
+                x, slopes = activate(self.plan, x, f.value, slope=f.slope if saves_slope else None)
                 records.append(Record(node, x.shape, Epilogue(None, f.saved_slope, x if f.saves_output else slopes)))
                 continue
             norm = self._absorbed_norm(node, waiting)

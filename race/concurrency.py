@@ -99,8 +99,9 @@ def memory_limit():
 
 
 def mpi():
+    fb.mpi.start()
     for workload in ("mlp", "convnet", "resnet20"):
-        trainer, batch = fb.mpi.distribute(Job("step", workload, threads=1).trainer()), Job("step", workload).data()
+        trainer, batch = Job("step", workload, threads=1).trainer(), Job("step", workload).data()
         times = [seconds_a_call(partial(trainer.step, *batch), 0) for _ in range(30)]  # as many on every rank
         print(f"{workload}: {np.median(times) * 1e3:.3g} ms a step, with one thread a rank")
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import fastbp as fb
 from fastbp import ops
-from fastbp.engine import Pace
+from fastbp.pace import Pace
 from tests.helpers import assert_same_state, at_page_end, guarded, run_python
 
 

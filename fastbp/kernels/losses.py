@@ -99,9 +99,8 @@ class Criterion(Static):
 
 
 SQUARED, ABSOLUTE, HUBER, LOGISTIC = map(Criterion, ("squared", "absolute", "huber", "logistic"))
-HALF_SQUARED, CAPPED_LOGISTIC, POISSON = map(
-    Criterion, ("half squared", "capped logistic", "poisson")
-)  # scikit-learn's
+# Those of scikit-learn.
+HALF_SQUARED, CAPPED_LOGISTIC, POISSON = map(Criterion, ("half squared", "capped logistic", "poisson"))
 
 
 @formula

@@ -82,11 +82,8 @@ def adam(
     """m and v average g and g²; w = w·(1 − rate·shrink) − rate·m̂ / (√v̂ + ε), with hats correcting their bias."""
     factor, t = clip_factor(update), float(update.steps[0] - update.missed + 1)
     root = math.sqrt(1 - beta2**t)
-    rate, floor, kept = (
-        update.rate[0] * root / (1 - beta1**t),
-        eps * (root if corrects_eps else 1),
-        1 - update.rate[0] * shrink,
-    )
+    rate, floor = update.rate[0] * root / (1 - beta1**t), eps * (root if corrects_eps else 1)
+    kept = 1 - update.rate[0] * shrink
     for i in range(0, update.count, lanes(update.weights)):
         w, g = weight_and_gradient(update, i, factor)
         m, v = load(first + i) * beta1 + g * (1 - beta1), load(second + i) * beta2 + g * g * (1 - beta2)

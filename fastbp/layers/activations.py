@@ -98,9 +98,8 @@ class Softplus(ElementwiseLayer):
     threshold: float = 20.0
 
     def __post_init__(self) -> None:
-        self._settle(
-            beta=real_number(self.beta, "beta", 0, strict="least"), threshold=real_number(self.threshold, "threshold")
-        )
+        self._settle(beta=real_number(self.beta, "beta", 0, strict="least"))
+        self._settle(threshold=real_number(self.threshold, "threshold"))
 
     def nonlinearity(self) -> Nonlinearity:
         return activations.softplus(self.beta, self.threshold)

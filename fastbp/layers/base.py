@@ -32,9 +32,8 @@ class Parameter:
 
     @staticmethod
     def uniform(shape: Shape, fan_in: int) -> Parameter:
-        return Parameter(
-            shape, partial(np.random.Generator.uniform, low=-(fan_in**-0.5), high=fan_in**-0.5, size=shape)
-        )
+        bound = fan_in**-0.5
+        return Parameter(shape, partial(np.random.Generator.uniform, low=-bound, high=bound, size=shape))
 
     @staticmethod
     def filled(shape: Shape, value: np.ndarray | float, learned: bool = True) -> Parameter:

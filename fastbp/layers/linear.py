@@ -1,6 +1,7 @@
 """Dense and convolutional layers."""
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -128,9 +129,7 @@ class ConvTranspose2d(_Convolution):
     def __post_init__(self) -> None:
         super().__post_init__()
         extras = per_axis(self.output_padding, "output_padding", 2, least=0)
-        if any(
-            extra >= max(pair) for extra, *pair in zip(extras, self.sliding.stride, self.sliding.dilation, strict=True)
-        ):
+        if any(map(operator.ge, extras, map(max, self.sliding.stride, self.sliding.dilation))):
             raise ValueError(f"output_padding must be less than the stride or the dilation, got {self.output_padding}")
 
     def geometry(self, shape: Shape) -> Convolution:

@@ -37,11 +37,8 @@ class NumpyLayer(Layer):
         self._settle(name=name, _forward=forward, _backward=backward, _parameters=parameters)
 
     def _initial(self, shape: Shape, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        return (
-            {name: np.asarray(value) for name, value in self._parameters(shape, rng).items()}
-            if self._parameters
-            else {}
-        )
+        given = self._parameters(shape, rng) if self._parameters else {}
+        return {name: np.asarray(value) for name, value in given.items()}
 
     def parameters(self, shape: Shape) -> dict[str, Parameter]:
         def initial(name: str, rng: np.random.Generator) -> np.ndarray:

@@ -1,9 +1,9 @@
-"""Data-parallel training: add `fb.mpi.distribute(trainer)` to a script, and start it with `mpiexec`."""
+"""Data-parallel training: put `fb.mpi.start()` at the top of a script, and run it with `mpiexec`."""
 
 from fastbp.extras import import_extra
 
 import_extra("mpi4py", "mpi4py", "fastbp.mpi")
 
-from fastbp.mpi.training import distribute  # noqa: E402
+from fastbp.mpi.training import start  # noqa: E402
 
-__all__ = ["distribute"]
+__all__ = ["start"]

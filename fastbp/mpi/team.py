@@ -3,7 +3,7 @@
 import atexit
 import os
 import sys
-from functools import cache
+import threading
 from types import TracebackType
 from typing import Any
 
@@ -30,6 +30,8 @@ class Team:
 
     def meet(self, activity: str, value: Any = None) -> list[Any]:
         """Every rank's value. Each exchange starts here, so ranks that have parted ways fail instead of hanging."""
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError(f"under MPI, only the main thread may train and save, but another one is {activity}")
         activities, values = zip(*self._world.allgather((activity, value)), strict=True)
         for rank, other in enumerate(activities):
             if other != activities[0]:
@@ -61,6 +63,3 @@ class Team:
                 self.meet("exiting")
         except RuntimeError as error:
             self._abort(RuntimeError, error, None)
-
-
-team = cache(Team)

@@ -3,13 +3,13 @@
 import array
 import os
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbp import files
-from fastbp.mpi.team import Team, team
+from fastbp.mpi.team import Team
 from fastbp.network import Network
 from fastbp.runtime.program import Segment
 from fastbp.training.datasets import Examples
@@ -36,6 +36,19 @@ class SharedSteps(Steps):
         no_update = GradientsOnly()
         no_update.state(net).steps = optimizer.state(net).steps  # for an error to name the step
         self._team, self._local, self.shows_progress = ranks, Steps(net, loss, no_update), ranks.is_leader
+        self._follow_leader()
+
+    def _follow_leader(self) -> None:
+        """Takes over rank 0's weights, random state and optimizer state."""
+        engine, model, state = self.net.engine, self.net.engine.model, self.optimizer.state(self.net)
+        with engine.lock:
+            activity = f"starting on a network of {len(model.values)} {model.dtype} numbers"
+            moments = self._team.meet(activity, list(state.moments))[0]
+            for name in moments:
+                state.moment(name)
+            for values in (model.values, model.random_state, state.steps, *(state.moments[name] for name in moments)):
+                self._team.follow_leader(values)
+            self._revision = engine.revision = engine.revision + 1  # at which the ranks last agreed
 
     def agree_on(self, results: dict[str, float]) -> dict[str, float]:
         return self._team.meet("ending an epoch", results)[0]
@@ -52,6 +65,9 @@ class SharedSteps(Steps):
         engine, losses = self.net.engine, array.array("d")
         statistics, random_state = engine.model.values[engine.model.learned_size :], engine.model.random_state
         for first in range(0, batch * steps, batch):
+            # Ranks cut their runs differently, so each step must make the same exchanges.
+            if any(self._team.meet("beginning a step", engine.revision != self._revision)):
+                self._follow_leader()  # a script has loaded weights, or changed them by hand
             with engine.lock:
                 before, (seed, passes) = statistics.copy(), random_state.tolist()
                 try:
@@ -63,7 +79,7 @@ class SharedSteps(Steps):
                     statistics[:] = before
                     raise
                 finally:
-                    random_state[:] = seed, passes
+                    random_state[:], self._revision = (seed, passes), engine.revision
         return losses
 
     def _own_share(self, examples: Examples, first: int, rows: int, keeps_outputs: bool) -> Share:
@@ -109,21 +125,9 @@ def _write_once(ranks: Team, path: str | os.PathLike[str], *content: Any) -> Non
         raise error
 
 
-def distribute(trainer: Trainer) -> Trainer:
-    """Makes this trainer share each batch among the ranks, from rank 0's weights and state on. Returns it."""
-    if not isinstance(trainer, Trainer):
-        raise ValueError(f"trainer must be a Trainer, got {trainer!r}")
-    if (ranks := team()).size == 1:
-        return trainer
-    net, model, state = trainer.net, trainer.net.engine.model, trainer.optimizer.state(trainer.net)
-    with net.engine.lock:
-        activity = f"distributing a network of {len(model.values)} {net.dtype} numbers"
-        trainer.epochs, moments = ranks.meet(activity, (trainer.epochs, list(state.moments)))[0]
-        net.engine.revision += 1
-        for name in moments:
-            state.moment(name)
-        for values in (model.values, model.random_state, state.steps, *map(state.moments.__getitem__, moments)):
-            ranks.follow_leader(values)
-    trainer.training_steps = SharedSteps(net, trainer.training_steps.loss, trainer.optimizer, ranks)
-    net.write_file = partial(_write_once, ranks)
-    return trainer
+@cache
+def start() -> None:
+    """From now on, the ranks share each batch of every `Trainer`, and rank 0 alone prints and saves."""
+    if (ranks := Team()).size > 1:
+        Trainer.new_steps = staticmethod(partial(SharedSteps, ranks=ranks))
+        Network.write_file = staticmethod(partial(_write_once, ranks))

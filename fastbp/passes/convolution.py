@@ -102,9 +102,8 @@ def _winograd_backward(plan: Plan, job: _Backward, tiling: Tiling) -> None:
     weights = direct.filters(conv, w, steps(conv.taps)[:: -1 if tiling.is_flipped else 1], transposed=True)
     tiles = plan.tensor((*(axis.size for axis in tiling.target), x.channels))
     convolve = winograd.Convolve(weights, *((tiles, NOTHING) if tiling.scatters else (dx, gate))) if gate else None
-    winograd.Passes(plan, tiling, delta.channels, x.channels).run(
-        delta, convolve, winograd.Correlate(x, dw) if dw else None
-    )
+    correlate = winograd.Correlate(x, dw) if dw else None
+    winograd.Passes(plan, tiling, delta.channels, x.channels).run(delta, convolve, correlate)
     if gate and tiling.scatters:
         direct.scatter(plan, tiles, tiling.scatter_window(x.channels), dx)
         finish_in_place(plan, dx, gate)
@@ -115,9 +114,8 @@ def _strided_winograd_backward(plan: Plan, job: _Backward, tiling: Tiling, block
     inner_w, inner_dw = blocks.expand(plan, w) if gate else w, blocks.gradient_buffer(plan)
     rows = plan.tensor(blocks.inner.input_shape)
     inner_x = direct.gather(plan, x, blocks.image) if dw else rows
-    _winograd_backward(
-        plan, _Backward(blocks.inner, delta, inner_w, gate and NOTHING, inner_x, dw and inner_dw, rows), tiling
-    )
+    inner_job = _Backward(blocks.inner, delta, inner_w, gate and NOTHING, inner_x, dw and inner_dw, rows)
+    _winograd_backward(plan, inner_job, tiling)
     if gate:
         direct.scatter(plan, rows, blocks.image, dx)
         finish_in_place(plan, dx, gate)

@@ -48,14 +48,8 @@ def _view(plan: Plan, conv: Convolution, image: Tensor, rows: list[np.ndarray], 
     pixel, line = image.channels, image.shape[1] * image.channels
     rows_at, taps_at = grid(rows[0] * line, rows[1] * pixel), grid(taps[0] * line, taps[1] * pixel)
     groups = 1 if conv.is_depthwise else conv.groups
-    return View(
-        staged(plan, image) if conv.is_depthwise else image,
-        rows_at,
-        image.channels // groups,
-        taps_at,
-        groups,
-        conv.is_depthwise,
-    )
+    image = staged(plan, image) if conv.is_depthwise else image
+    return View(image, rows_at, image.channels // groups, taps_at, groups, conv.is_depthwise)
 
 
 def _patches(plan: Plan, conv: Convolution, x: Tensor) -> View:
@@ -112,9 +106,8 @@ def _phases(axis: Axis) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     phases = []
     for first in range(min(axis.stride, axis.size)):
         outputs, remainders = np.divmod(first + axis.before - steps(axis.kernel, axis.dilation), axis.stride)
-        phases.append(
-            (np.arange(first, axis.size, axis.stride), np.flatnonzero(remainders == 0), outputs[remainders == 0])
-        )
+        reaches = remainders == 0
+        phases.append((np.arange(first, axis.size, axis.stride), np.flatnonzero(reaches), outputs[reaches]))
     return phases
 
 

@@ -29,9 +29,8 @@ def max_pool(
     y, winners = plan.output(shape, out), plan.tensor(shape)
     block = plan.rows(shape[0], math.ceil(x.size / shape[0]))
     pooled = pooling.Pooled(y.at(block.sample), winners.at(block.sample))
-    block.call(
-        pooling.max_pool, _row_tile(plan, x.channels), x.at(block.sample), pooled, window, f, block.first, block.count
-    )
+    tile = _row_tile(plan, x.channels)
+    block.call(pooling.max_pool, tile, x.at(block.sample), pooled, window, f, block.first, block.count)
     return y, winners
 
 

@@ -169,9 +169,8 @@ class _Product:
         block = plan.split(self.depth, LINE, chunk=max(128, CPU.block_bytes // (columns * plan.dtype.itemsize)))
         b = Right(plan.scratch(block.capacity * padded(columns, tile.width)), tile.width, block.capacity)
         packing = Packing(1, np.zeros(2, np.int64), block.count, columns, columns, tile.width, block.capacity)
-        block.call(
-            matmul.pack, self.weights.data + block.first * columns, b.data, packing, moved=2 * self.depth * columns
-        )
+        own_rows = self.weights.data + block.first * columns
+        block.call(matmul.pack, own_rows, b.data, packing, moved=2 * self.depth * columns)
         shares = Shares(plan, self.rows * columns)
         left = Left(a.tensor.data + block.first, a.row_table(plan.batch), steps(block.capacity))
         result = Result(shares.own, steps(self.rows, columns), 0, block.resumed)
@@ -199,9 +198,9 @@ def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
     """out = Aᵀ·δ, group by group, as one (A's columns, δ's channels) matrix."""
     size = len(a.columns) * delta.channels
     rows_each = plan.batch * len(a.rows) / plan.parts
-    limit = (
-        CPU.block_bytes * ((2 if len(a.taps) > 1 else 1) if rows_each >= LEAST_ROWS / 2 else 0.1) / plan.dtype.itemsize
-    )
+    # How much of its cache a part may fill with a sum of its own: little, if it has few rows to add to it.
+    blocks = 0.1 if rows_each < LEAST_ROWS / 2 else 2 if len(a.taps) > 1 else 1
+    limit = blocks * CPU.block_bytes / plan.dtype.itemsize
     by_channels = size > limit and a.groups == 1 and not a.depthwise and a.channels >= LINE
     (_gradient_by_channels if by_channels else _gradient_by_samples)(plan, a, delta, out)
 

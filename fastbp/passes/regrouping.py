@@ -34,9 +34,8 @@ class Regrouping:
         if not epilogue.bias:
             return epilogue
         filters, repeated = self.filters.channels, plan.buffer(self.inner.filters)
-        plan.before(1).call(
-            copying.copy_columns, epilogue.bias, 0, repeated, filters, self.inner.filters // filters, filters
-        )
+        copies = self.inner.filters // filters
+        plan.before(1).call(copying.copy_columns, epilogue.bias, 0, repeated, filters, copies, filters)
         return replace(epilogue, bias=repeated)
 
     def gradient_buffer(self, plan: Plan) -> Reference:
@@ -59,9 +58,8 @@ def without_stride(conv: Convolution) -> Regrouping | None:
         image.append(Axis(axis.size, axis.out + taps - 1, axis.stride, axis.stride, 1, axis.before))
         filters.append(Axis(axis.kernel, taps, axis.stride, axis.stride))
     wider = Convolution(Window(inner[0], inner[1], channels * y.stride * x.stride), conv.filters)
-    return Regrouping(
-        wider, Window(image[0], image[1], channels), Window(filters[0], filters[1], channels * conv.filters)
-    )
+    filter_window = Window(filters[0], filters[1], channels * conv.filters)
+    return Regrouping(wider, Window(image[0], image[1], channels), filter_window)
 
 
 def with_wider_rows(plan: Plan, conv: Convolution) -> Regrouping | None:

@@ -44,9 +44,8 @@ class Tiling:
     @staticmethod
     def flipped(axes: tuple[Axis, ...], along: tuple[Matrices, ...]) -> "Tiling":
         """Backward as a convolution of δ with flipped filters. Its tiles cover the input."""
-        return Tiling.forward(
-            tuple(Axis(a.out, a.size, a.kernel, before=a.kernel - 1 - a.before) for a in axes), along, True
-        )
+        reversed_axes = tuple(Axis(a.out, a.size, a.kernel, before=a.kernel - 1 - a.before) for a in axes)
+        return Tiling.forward(reversed_axes, along, is_flipped=True)
 
     @staticmethod
     def adjoint(axes: tuple[Axis, ...], along: tuple[Matrices, ...]) -> "Tiling":

@@ -164,10 +164,8 @@ class Passes:
             plane = _plane(block.capacity)
             total = Spectrum(plan.scratch(tiling.frequencies * plane), plane, 0)
             for frequency in range(tiling.frequencies):
-                first_share, out = (
-                    shares.data + frequency * share_plane + block.first,
-                    total.data + frequency * total.plane,
-                )
+                first_share = shares.data + frequency * share_plane + block.first
+                out = total.data + frequency * total.plane
                 block.call(sums.sum_parts, first_share, shares.stride, parts, out, block.count)
             self._filter_gradient(block, total, correlation.out + block.first, block.count)
 

@@ -70,9 +70,8 @@ def lowered(function: Any, description: tuple[Any, ...], parallel: bool) -> Any:
     flags, signature = compiler.Flags(), tuple(map(_numba_type, description[1:]))
     cpu_target.options.parse_as_flags(flags, {**function.targetoptions, "parallel": parallel})
     flags.no_compile = True  # leaves the library open for the entry, so that LLVM goes over the code only once
-    return compiler.compile_extra(
-        cpu_target.typing_context, cpu_target.target_context, function.py_func, signature, types.none, flags, {}
-    )
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    return compiler.compile_extra(*contexts, function.py_func, signature, types.none, flags, {})
 
 
 def _compile(function: Any, description: tuple[Any, ...], parallel: bool, name: str) -> Any:

@@ -108,9 +108,8 @@ class Block:
         words: list[Any] = []
         description = flatten(arguments, words)
         bodies = kernel.__name__, *fused
-        self.loop.calls.append(
-            Call(kernel, description, words, self.plan.label, flops * self.portion, moved, self.portion, bodies)
-        )
+        call = Call(kernel, description, words, self.plan.label, flops * self.portion, moved, self.portion, bodies)
+        self.loop.calls.append(call)
 
 
 class Plan:
@@ -232,9 +231,8 @@ class Plan:
 
     def _joined_rows(self, per_sample: int, least: int, most: int) -> Block:
         loop = self._samples(least, most)
-        return Block(
-            self, loop, 0, COUNT * per_sample, loop.chunk_limit * per_sample, START, loop.chunk_limit, per_sample
-        )
+        samples = loop.chunk_limit
+        return Block(self, loop, 0, COUNT * per_sample, samples * per_sample, START, samples, per_sample)
 
     def rows(self, per_sample: int, row_size: int, least: int = 1) -> Block:
         """A loop over the batch's rows of `row_size` numbers, giving a call `least` at a time if it can."""

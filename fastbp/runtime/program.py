@@ -158,9 +158,8 @@ class Program:
                 if isinstance(segment, PythonCall):
                     segment.function(context, step, *(self.view(workspace, tensor) for tensor in segment.tensors))
                     continue
-                frame = segment.launch(
-                    workspace.address, inputs, step, at_once, address(ticks[segment]) if ticks else 0
-                )
+                clock = address(ticks[segment]) if ticks else 0
+                frame = segment.launch(workspace.address, inputs, step, at_once, clock)
                 if code := frame[runner.FAULT]:
                     raise Stopped(self.plan.faults[code - 1], frame[runner.FAULT + 1])
 

@@ -176,8 +176,7 @@ def entry_module(name: str, compiled: Any) -> ir.Module:
     words = iter(Address(entry.args[0], np.dtype(np.int64)))
     arguments = [_read(kind, words) for kind in kernel.argtypes]
     BUILDER.reset(token)
-    context.call_conv.call_function(
-        builder, context.declare_function(module, kernel), kernel.restype, kernel.argtypes, arguments
-    )
+    callee = context.declare_function(module, kernel)
+    context.call_conv.call_function(builder, callee, kernel.restype, kernel.argtypes, arguments)
     builder.ret_void()
     return module

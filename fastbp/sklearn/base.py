@@ -21,6 +21,7 @@ from fastbp.sklearn.objectives import UncorrectedAdam, objective
 from fastbp.sklearn.settings import check_settings
 from fastbp.training.datasets import Examples
 from fastbp.training.optimizers import GradientsOnly, Optimizer
+from fastbp.training.steps import Steps
 
 ACTIVATIONS: dict[str, list[Layer]] = {
     "identity": [],
@@ -29,6 +30,12 @@ ACTIVATIONS: dict[str, list[Layer]] = {
     "relu": [fb.ReLU()],
 }
 INPUT = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
+
+
+class LocalTrainer(fb.Trainer):
+    """An estimator works in its own process, also in a script that uses MPI."""
+
+    new_steps = Steps
 
 
 def _weights(sample_weight: Any, rows: int) -> np.ndarray | None:
@@ -229,9 +236,9 @@ class BaseMLP(Architecture, BaseEstimator):
             self.__dict__.pop("_trainer", None)  # a shallow copy of this estimator may still use it
         net, optimizer = self._network(), self._new_optimizer()
         if is_resumed and old and old.net is net and type(old.optimizer) is type(optimizer):
-            self._trainer: fb.Trainer = old if old.loss == loss else fb.Trainer(net, loss, old.optimizer)
+            self._trainer: fb.Trainer = old if old.loss == loss else LocalTrainer(net, loss, old.optimizer)
         else:
-            self._trainer = fb.Trainer(net, loss, optimizer)
+            self._trainer = LocalTrainer(net, loss, optimizer)
             net.engine.model.random_state[0] = rng.randint(2**31 - 1) if self.dropout else 0
         self._write_weights(net)
 

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 import fastbp as fb
 from fastbp.torch.compiled import blank_network
-from fastbp.torch.operations import example, name_of
+from fastbp.torch.nodes import example, name_of
 from fastbp.torch.partition import Partition, assemble
 from fastbp.torch.tensors import read_parameter
 
@@ -88,9 +88,8 @@ def from_torch(module: torch.nn.Module, example_input: torch.Tensor) -> fb.Netwo
         for run in partition.runs if not problems else ():
             tensors: dict[str, Node] = {}
             net = blank_network(run, assemble(run.units, tensors))
-            is_whole = given.get(run.units[0].source) is batch and graph.graph.output_node().all_input_nodes == [
-                run.units[-1].node
-            ]
+            outputs = graph.graph.output_node().all_input_nodes
+            is_whole = given.get(run.units[0].source) is batch and outputs == [run.units[-1].node]
             if is_whole and all(node in given for node in tensors.values()):
                 if len(set(tensors.values())) < len(tensors):
                     problems.append("a weight that two layers share")

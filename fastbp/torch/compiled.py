@@ -12,7 +12,8 @@ from torch.fx import GraphModule, Node
 import fastbp as fb
 from fastbp.model import walk
 from fastbp.torch.linear import BorrowingDense
-from fastbp.torch.operations import FIRST, example
+from fastbp.torch.nodes import example
+from fastbp.torch.operations import FIRST
 from fastbp.torch.partition import Partition, Run, assemble
 from fastbp.torch.tensors import as_tensor, channels_last, read_parameter, to_parameter
 
@@ -165,9 +166,8 @@ def backend(module: GraphModule, example_inputs: Any) -> Callable[..., Any]:
     for run, kernel in reversed(list(zip(runs, kernels, strict=True))):  # a run's source is replaced after it
         last = run.units[-1].node
         with graph.inserting_after(last):
-            last.replace_all_uses_with(
-                graph.call_function(_as_function(kernel), (run.units[0].source, *kernel.tensors.values()))
-            )
+            arguments = run.units[0].source, *kernel.tensors.values()
+            last.replace_all_uses_with(graph.call_function(_as_function(kernel), arguments))
         for node in reversed(run.nodes):
             graph.erase_node(node)
     module.recompile()

@@ -80,9 +80,8 @@ def _convolution(layer: Any, shape: Shape) -> list[nn.Module]:
 
 def _pool(layer: Any, shape: Shape) -> list[nn.Module]:
     kind, sliding = getattr(nn, type(layer).__name__), layer.sliding
-    if all(
-        b == a <= k // 2 for (b, a), k in zip(sliding.padding or [(0, 1)] * layer.axes, sliding.kernel, strict=True)
-    ):
+    paddings = zip(sliding.padding or [(0, 1)] * layer.axes, sliding.kernel, strict=True)
+    if all(before == after <= size // 2 for (before, after), size in paddings):
         return [kind(**{**layer.settings(), "padding": tuple(before for before, _ in sliding.padding)})]
     pairs = [(axis.before, axis.after) for axis in sliding.window(shape)[2 - layer.axes : 2]]
     if isinstance(layer, fb.MaxPool2d):

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 import fastbp as fb
 from fastbp.layers.base import Layer
+from fastbp.torch.nodes import example, name_of
 
 FIRST, LAST = "second", "last"  # the axis that an operation takes for the channels
 
@@ -33,24 +34,6 @@ class Operation:
     is_view: bool = False  # PyTorch may give back its input's memory
 
 
-def example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else node
-
-
-def name_of(node: Node) -> str:
-    return node.target if isinstance(node.target, str) else node.target.__name__
-
-
-def is_in_place(node: Node) -> bool:
-    name = name_of(node)
-    by_position = name in ("relu", "silu", "elu", "leaky_relu", "dropout") and node.args[-1] is True
-    by_position &= len(node.args) == {"relu": 2, "silu": 2, "dropout": 4}.get(name, 3)
-    by_operator = name == "setitem" or (name.startswith("i") and getattr(node.target, "__module__", "") == "_operator")
-    return (
-        name.endswith("_") or by_position or by_operator or bool(node.kwargs.get("inplace") or node.kwargs.get("out"))
-    )
-
-
 def require(condition: Any, reason: str) -> None:
     if not condition:
         raise Unsupported(reason)
@@ -61,13 +44,9 @@ def is_fixed(*sizes: Any) -> bool:
 
 
 def _sizes(value: Any) -> Any:
-    return (
-        value[0]
-        if isinstance(value, tuple | list) and len(value) == 1
-        else tuple(value)
-        if isinstance(value, list)
-        else value
-    )
+    if not isinstance(value, tuple | list):
+        return value
+    return value[0] if len(value) == 1 else tuple(value)
 
 
 def _spatial(x: Node, axes: int) -> None:
@@ -75,13 +54,9 @@ def _spatial(x: Node, axes: int) -> None:
 
 
 def _linear(input: Node, weight: Node, bias: Node | None = None) -> Operation:
-    require(
-        example(weight).ndim == 2 and (bias is None or example(bias).shape == example(weight).shape[:1]),
-        "it broadcasts",
-    )
-    return Operation(
-        [input], fb.Dense(example(weight).shape[0], bias is not None), LAST, {"weight": weight, "bias": bias}
-    )
+    shape = example(weight).shape
+    require(len(shape) == 2 and (bias is None or example(bias).shape == shape[:1]), "it broadcasts")
+    return Operation([input], fb.Dense(shape[0], bias is not None), LAST, {"weight": weight, "bias": bias})
 
 
 def _convolution(
@@ -121,10 +96,8 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Operation:
-    require(
-        running_mean is not None and (weight is None) == (bias is None),
-        "it keeps no running statistics, or has no bias",
-    )
+    require(running_mean is not None, "it keeps no running statistics")
+    require((weight is None) == (bias is None), "it has a weight but no bias")
     layer = (fb.BatchNorm if training else _RunningBatchNorm)(eps, momentum, weight is not None)
     tensors = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
     return Operation([input], layer, FIRST, tensors)
@@ -148,11 +121,8 @@ def _max_pool(kind: type[fb.MaxPool2d]) -> Callable[..., Operation]:
         return_indices: bool = False,
     ) -> Operation:
         _spatial(input, kind.axes)
-        return Operation(
-            [input],
-            kind(_sizes(kernel_size), _sizes(stride) or None, _sizes(padding), _sizes(dilation), ceil_mode),
-            FIRST,
-        )
+        layer = kind(_sizes(kernel_size), _sizes(stride) or None, _sizes(padding), _sizes(dilation), ceil_mode)
+        return Operation([input], layer, FIRST)
 
     return rule
 
@@ -267,35 +237,25 @@ RESHAPES = ("flatten", "view", "reshape", "unflatten", "squeeze", "unsqueeze")
 
 def _reshape(node: Node) -> Operation:
     before, after = example(node.args[0]).shape, example(node).shape
-    require(
-        len(after) > 1 and is_fixed(*before[1:], *after[1:]) and math.prod(before[1:]) == math.prod(after[1:]),
-        "it changes the batch axis",
-    )
+    require(len(after) > 1 and is_fixed(*before[1:], *after[1:]), "it changes the batch axis")
+    require(math.prod(before[1:]) == math.prod(after[1:]), "it changes the batch axis")
     layer = fb.Reshape((*after[2:], after[1]), channels_first=True)
     return Operation([node.args[0]], layer, FIRST, is_view=True)
 
 
 def _check_tensor(tensor: Any, dtype: torch.dtype) -> None:
-    require(
-        isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu" and tensor.layout == torch.strided,
-        "it is not on dense CPU tensors",
-    )
+    is_on_cpu = isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu"
+    require(is_on_cpu and tensor.layout == torch.strided, "it is not on dense CPU tensors")
     require(tensor.dtype == dtype and dtype in (torch.float32, torch.float64), "it is not all float32 or all float64")
 
 
 def read(node: Node) -> Operation:
     """Raises Unsupported unless fastbp computes just what PyTorch would."""
     name, output = name_of(node).removesuffix("_"), example(node)
-    is_pytorchs = node.op == "call_method" or (getattr(node.target, "__module__", None) or "torch").startswith(
-        ("torch", "_operator")
-    )
-    require(
-        is_pytorchs
-        and (name in RULES or name in RESHAPES)
-        and not hasattr(node.target, "_schema")
-        and not hasattr(node.target, "overloads"),
-        "fastbp has no such layer",
-    )
+    module = getattr(node.target, "__module__", None) or "torch"
+    is_pytorchs = node.op == "call_method" or module.startswith(("torch", "_operator"))
+    is_raw_operator = hasattr(node.target, "_schema") or hasattr(node.target, "overloads")  # with other signatures
+    require(is_pytorchs and not is_raw_operator and (name in RULES or name in RESHAPES), "fastbp has no such layer")
     _check_tensor(output, getattr(output, "dtype", None))
     require(output.ndim > 1, "it has no batch of samples")
     try:
@@ -305,12 +265,8 @@ def read(node: Node) -> Operation:
     operation.tensors = {key: tensor for key, tensor in operation.tensors.items() if tensor is not None}
     for tensor in map(example, [*operation.inputs, *operation.tensors.values()]):
         _check_tensor(tensor, output.dtype)
-        require(
-            tensor.ndim and is_fixed(*tensor.shape[1:]) and 0 not in tuple(tensor.shape[1:]),
-            "a size besides the batch's varies, or is 0",
-        )
-    require(
-        all(example(x).ndim > 1 and str(example(x).shape[0]) != "0" for x in operation.inputs),
-        "it has no batch of samples",
-    )
+        sizes = tuple(tensor.shape[1:])
+        require(tensor.ndim and is_fixed(*sizes) and 0 not in sizes, "a size besides the batch's varies, or is 0")
+    for tensor in map(example, operation.inputs):
+        require(tensor.ndim > 1 and str(tensor.shape[0]) != "0", "it has no batch of samples")
     return operation

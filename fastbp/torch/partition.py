@@ -11,7 +11,8 @@ from fastbp.layers.base import Layer
 from fastbp.layers.linear import Dense
 from fastbp.runtime.symbols import VARIABLES
 from fastbp.torch.linear import BorrowingDense
-from fastbp.torch.operations import FIRST, Operation, Unsupported, example, is_in_place, name_of, read, require
+from fastbp.torch.nodes import example, is_in_place, name_of
+from fastbp.torch.operations import FIRST, Operation, Unsupported, read, require
 
 MOST_BORROWED = (VARIABLES - 32) // 2  # each takes two of a run's inputs
 
@@ -123,26 +124,22 @@ class Partition:
         if operation.is_view:
             aliases = [*node.users, *first.users]
             is_shared = len(first.users) > 1 or len(node.users) > 1 or first not in self._units
-            require(
-                not (is_shared and any(u.op != "output" and is_in_place(u) for u in aliases)), "its view is overwritten"
-            )
+            is_written = any(user.op != "output" and is_in_place(user) for user in aliases)
+            require(not (is_shared and is_written), "its view is overwritten")
         if len(operation.inputs) == 1:
             return Unit(node, operation, first, [])
         spines = [self._spine(x, node) for x in operation.inputs]
         fork = next((candidate for candidate in spines[0] if all(candidate in spine for spine in spines)), None)
         if fork is None:
             raise Unsupported("its operands do not branch from one tensor within fastbp")
-        unit = Unit(
-            node, operation, fork, [[self._units[n] for n in spine[: spine.index(fork)]][::-1] for spine in spines]
-        )
+        branches = [[self._units[step] for step in reversed(spine[: spine.index(fork)])] for spine in spines]
+        unit = Unit(node, operation, fork, branches)
         inside = unit.nodes
         require(len(set(inside)) == len(inside), "its branches do not nest")
         require(all(set(n.users) <= set(inside) for n in inside[:-1]), "a tensor in its branches is used elsewhere")
         require(self._is_self_contained([unit]), "a tensor in its branches is used as a weight")
-        require(
-            example(fork).ndim == 2 or len({self._channels[n] for n in fork.users if n in inside}) == 1,
-            "its branches differ in layout",
-        )
+        layouts = {self._channels[user] for user in fork.users if user in inside}
+        require(example(fork).ndim == 2 or len(layouts) == 1, "its branches differ in layout")
         return unit
 
     def _is_private(self, node: Node) -> bool:
@@ -157,9 +154,8 @@ class Partition:
         tensors: dict[str, Node] = {}
         assemble(units, tensors)
         statistics = [node for name, node in tensors.items() if "running" in name]
-        return len(set(statistics)) == len(statistics) and not {n for u in units for n in u.nodes} & set(
-            tensors.values()
-        )
+        results = {node for unit in units for node in unit.nodes}
+        return len(set(statistics)) == len(statistics) and results.isdisjoint(tensors.values())
 
     def _entry(self, unit: Unit) -> Node:
         """A call in the unit that reads its source."""

@@ -18,9 +18,8 @@ class History(dict[str, list[float]]):
         """A matplotlib figure with a panel for each measure, also saved to `path` if that is given."""
         pyplot = import_extra("matplotlib.pyplot", "matplotlib", "History.plot")
         measures = list(dict.fromkeys(name.removeprefix("val_") for name in self))
-        figure, panels = pyplot.subplots(
-            1, len(measures), figsize=(4.5 * len(measures), 3.5), squeeze=False, layout="tight"
-        )
+        size = 4.5 * len(measures), 3.5
+        figure, panels = pyplot.subplots(1, len(measures), figsize=size, squeeze=False, layout="tight")
         for panel, measure in zip(panels[0], measures, strict=True):
             for key, label in ((measure, "training"), (f"val_{measure}", "validation")):
                 if key in self:

@@ -94,9 +94,9 @@ class Loss(Part):
         """Adds the calls that write (loss, total weight) of each step to the input "losses". Returns the gradient."""
         plan.label = Label("loss", "forward")
         y = read_batch(plan, "y", layout.target_shape, layout.target_type)
-        weights = (
-            read_batch(plan, "weights", (layout.weight_count,), layout.weight_type) if layout.weight_count else None
-        )
+        weights = None
+        if layout.weight_count:
+            weights = read_batch(plan, "weights", (layout.weight_count,), layout.weight_type)
         gradient, totals = plan.tensor(z.shape), Shares(plan, 1, np.float64)
         block, weighting = self._trace(plan, LossSite(z, y, weights, gradient, totals.own))
         result, fault = plan.external("losses", np.float64) + STEP * 2, plan.fault(BAD_LOSS)
@@ -123,16 +123,12 @@ class LossSite(NamedTuple):
         """A loop over rows of `size` outputs, each of which counts as `terms` in the mean."""
         per_sample, dtype = self.z.size // size, plan.dtype
         count, repeat = plan.batch * per_sample, per_sample // (self.weights.size if self.weights else 1)
-        row_weights, total = (
-            self.weights.data if self.weights else null(dtype),
-            reference(np.array([float(count * terms)])),
-        )
+        row_weights = self.weights.data if self.weights else null(dtype)
+        total = reference(np.array([float(count * terms)]))
         weighting = losses.Weighting(row_weights, 0, repeat, column_weights.astype(dtype), total)
         if self.weights or by_label:
-            weighting, labels = (
-                weighting._replace(total=plan.buffer(1, np.float64)),
-                self.y.data if by_label else null(dtype),
-            )
+            weighting = weighting._replace(total=plan.buffer(1, np.float64))
+            labels = self.y.data if by_label else null(dtype)
             plan.split(1).call(losses.total_weight, weighting, labels, size, count, terms)
         block = plan.rows(per_sample, size)
         rows = losses.Rows(block.of(self.z), block.of(self.gradient), block.count, size, self.total, block.resumed)
@@ -191,15 +187,8 @@ class CrossEntropy(Loss):
         classes, is_label = site.z.channels, site.y.channels == 1
         weights = per_channel(1 if self.weight is None else self.weight, "weight", classes)
         block, rows, weighting = site.rows(plan, classes, 1, weights, by_label=is_label and self.weight is not None)
-        block.call(
-            losses.cross_entropy,
-            rows,
-            block.of(site.y),
-            is_label,
-            self.label_smoothing,
-            self._ceiling(plan.dtype),
-            weighting,
-        )
+        settings = is_label, self.label_smoothing, self._ceiling(plan.dtype)
+        block.call(losses.cross_entropy, rows, block.of(site.y), *settings, weighting)
         return block, weighting
 
 
@@ -237,9 +226,8 @@ class BinaryCrossEntropy(ElementwiseLoss):
 
     def __post_init__(self) -> None:
         for name in ("weight", "pos_weight"):
-            self._settle(
-                **{name: 1.0 if getattr(self, name) is None else real_numbers(getattr(self, name), name, least=0)}
-            )
+            given = getattr(self, name)
+            self._settle(**{name: 1.0 if given is None else real_numbers(given, name, least=0)})
         self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
 
     def check_targets(self, y: Rows, shape: Shape) -> Shape:

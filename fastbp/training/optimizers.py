@@ -85,10 +85,8 @@ class Optimizer(Part):
         """For the coming steps on these parameters: what identifies their plan, and their learning rates."""
         state = self.state(net)
         state.activate(names)
-        rates = array.array(
-            "d", [self.rate(state, step) for step in range(steps)] if self.schedule else [self.lr] * steps
-        )
-        return (self.revision, state, state.revision), rates
+        rates = [self.rate(state, step) for step in range(steps)] if self.schedule else [self.lr] * steps
+        return (self.revision, state, state.revision), array.array("d", rates)
 
     def rate(self, state: OptimizerState, ahead: int = 0) -> float:
         """The learning rate of the next step, or of one further ahead."""
@@ -184,9 +182,8 @@ class Adam(Optimizer):
 
     def _update(self, block: Block, update: updates.Update, moment: Moment) -> None:
         moments, shrink = (moment("mean", True), moment("mean_square", True)), self.weight_decay - update.decay
-        block.call(
-            updates.adam, update, *moments, *self.betas, self.eps, self.corrects_eps, shrink, moved=block.loop.items * 7
-        )
+        settings = *self.betas, self.eps, self.corrects_eps, shrink
+        block.call(updates.adam, update, *moments, *settings, moved=block.loop.items * 7)
 
 
 @dataclass(eq=False)

@@ -39,10 +39,8 @@ class RepeatingSteps(Steps):
                     pass
             examples = Examples.checked(self.net, self.loss, x, y)
             loss = self.run(examples, 0, examples.size, 1)[0]
-            if all(
-                rows.values is given and rows.in_place_type
-                for rows, given in ((examples.x, x), (examples.targets.y, y))
-            ):
+            x_rows, y_rows = examples.x, examples.targets.y
+            if x_rows.values is x and y_rows.values is y and x_rows.in_place_type and y_rows.in_place_type:
                 program = self.program(examples, len(x), steps=0)[0]
                 self._last = (self._form(x, y), program) if len(program.segments()) == 1 else None
             return loss

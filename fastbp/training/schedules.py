@@ -19,10 +19,8 @@ class StepLR(Part):
     gamma: float = 0.1
 
     def __post_init__(self) -> None:
-        self._settle(
-            step_size=whole_number(self.step_size, "step_size", most=2**62),
-            gamma=real_number(self.gamma, "gamma", 0, 1),
-        )
+        self._settle(step_size=whole_number(self.step_size, "step_size", most=2**62))
+        self._settle(gamma=real_number(self.gamma, "gamma", 0, 1))
 
     def __call__(self, step: int) -> float:
         return self.gamma ** (step // self.step_size)

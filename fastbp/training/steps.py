@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fastbp.data import Stretch, write_batch
-from fastbp.engine import Pace
 from fastbp.gradient_guard import explain
 from fastbp.network import Network
+from fastbp.pace import Pace
 from fastbp.runtime.program import Program, Recent, Segment, Stopped
 from fastbp.runtime.symbols import address, reference
 from fastbp.tracing import Tracer
@@ -42,9 +42,8 @@ class Steps:
         if self.optimizer:
             backward(delta, None)
             self.loss.trace_penalty(plan, model)
-            self.optimizer.trace(
-                plan, model, self.optimizer.state(self.net), model.trainable, reference(model.gradients)
-            )
+            state = self.optimizer.state(self.net)
+            self.optimizer.trace(plan, model, state, model.trainable, reference(model.gradients))
             tracer.commit()
         return Program(plan)
 
@@ -116,7 +115,6 @@ class Steps:
                 outputs = np.empty((size * steps, *net.output_shape), net.dtype) if tally.metrics else None
                 tally.add_losses(self.run(examples, start, size, steps, outputs))
                 if outputs is not None:
-                    tally.add_outputs(
-                        outputs, examples.targets.y.take(Stretch(start, len(outputs), examples.order).rows)
-                    )
+                    rows = Stretch(start, len(outputs), examples.order).rows
+                    tally.add_outputs(outputs, examples.targets.y.take(rows))
                 advance(steps)

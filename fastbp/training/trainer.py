@@ -5,7 +5,7 @@ import numbers
 import os
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,6 +33,8 @@ SHUFFLE, SPLIT = range(2)  # streams of random numbers, drawn from the network's
 class Trainer:
     """Trains `net`. The loss is one of fastbp's, or any function `(output, y) -> (value, grad_output)`."""
 
+    new_steps: ClassVar[Any] = RepeatingSteps  # under MPI, steps that the ranks share
+
     def __init__(self, net: Network, loss: Loss | LossFunction, optimizer: Optimizer) -> None:
         if not isinstance(net, Network):
             raise ValueError(f"net must be a Network, got {net!r}")
@@ -45,7 +47,7 @@ class Trainer:
         if traced.takes_logits and isinstance(last, Softmax | Sigmoid):
             raise ValueError(f"{type(loss).__name__} takes logits: remove the network's final {type(last).__name__}")
         self._loss, self._optimizer = loss, optimizer
-        self.training_steps: Steps = RepeatingSteps(net, traced, optimizer)
+        self.training_steps: Steps = self.new_steps(net, traced, optimizer)
         self._evaluation_steps = Steps(net, traced, None)
         self.epochs = 0  # completed, over all calls of fit
 
@@ -103,10 +105,8 @@ class Trainer:
         `early_stopping` is a patience or an `EarlyStopping`; the best epoch's weights are restored at the end.
         `callback(trainer, history)` runs after each epoch, and stops the training by returning True.
         """
-        epochs, batch_size = (
-            whole_number(epochs, "epochs", 0, math.inf),
-            whole_number(batch_size, "batch_size", most=math.inf),
-        )
+        epochs = whole_number(epochs, "epochs", 0, math.inf)
+        batch_size = whole_number(batch_size, "batch_size", most=math.inf)
         named, loss = named_metrics(metrics), self.training_steps.loss
         data = dataset(self.net, loss, x, y, sample_weight, passes=epochs)
         held_out: Dataset | None = None
@@ -148,10 +148,8 @@ class Trainer:
     ) -> dict[str, float]:
         tally, total = Tally(self.training_steps.loss, metrics), None
         if isinstance(data, Examples):
-            data, total = (
-                data.shuffled(self._rng(SHUFFLE, self.epochs)) if shuffle else data,
-                math.ceil(data.size / batch_size),
-            )
+            data = data.shuffled(self._rng(SHUFFLE, self.epochs)) if shuffle else data
+            total = math.ceil(data.size / batch_size)
         with ProgressBar(desc=title, total=total, unit="step", miniters=1) if title else nullcontext() as bar:
 
             def advance(steps: int) -> None:
@@ -197,10 +195,7 @@ def _stopping_rule(rule: int | EarlyStopping | None, history: History) -> EarlyS
         return None
     rule = rule if isinstance(rule, EarlyStopping) else EarlyStopping() if rule is True else EarlyStopping(rule)
     if rule.monitor not in history:
-        hint = (
-            "pass validation="
-            if f"{rule.monitor}".startswith("val_") and "val_loss" not in history
-            else f"there are {list(history)}"
-        )
+        needs_validation = f"{rule.monitor}".startswith("val_") and "val_loss" not in history
+        hint = "pass validation=" if needs_validation else f"there are {list(history)}"
         raise ValueError(f"early stopping watches {rule.monitor!r}, which this fit does not measure: {hint}")
     return rule

@@ -14,6 +14,7 @@ pytest.importorskip("mpi4py")
 SET_UP = """
 import json, sys
 import numpy as np, fastbp as fb
+fb.mpi.start()
 from mpi4py import MPI
 rank, rng, path = MPI.COMM_WORLD.rank, np.random.default_rng(0), sys.argv[1]
 x, y, weights = rng.standard_normal((43, 6, 2)), rng.integers(3, size=43), rng.random(43)
@@ -21,7 +22,7 @@ x, y, weights = rng.standard_normal((43, 6, 2)), rng.integers(3, size=43), rng.r
 def new_trainer(*hidden):
     net = fb.Network([fb.Conv1d(4, 3), *hidden, fb.Tanh(), fb.Flatten(), fb.Dense(3)], (6, 2), np.float64, seed=rank)
     optimizer = fb.Adam(0.01, clip_norm=0.5, schedule=fb.StepLR(3, 0.5))
-    return fb.mpi.distribute(fb.Trainer(net, fb.CrossEntropy(weight=[1, 2, 5]), optimizer))
+    return fb.Trainer(net, fb.CrossEntropy(weight=[1, 2, 5]), optimizer)
 """
 
 
@@ -38,7 +39,8 @@ def test_ranks_equal_one_process_and_one_of_them_prints_and_saves(tmp_path, rank
         trainer = new_trainer()
         history = trainer.fit(x, y, 2, 7, sample_weight=weights, validation=(x, y), metrics=["accuracy"])
         trainer.save(path)
-        trainer = fb.mpi.distribute(fb.Trainer.load(path))
+        trainer = fb.Trainer.load(path)
+        trainer.net.load_state_dict({name: value + rank for name, value in trainer.net.state_dict().items()})
         history["step"] = [trainer.step(x[:5], y[:5])]
         trainer.net.save(path)
         print(json.dumps(history))
@@ -77,16 +79,15 @@ def test_ranks_stay_equal_under_batch_norm_and_dropout_and_all_skip_a_bad_step()
         ("y[3] = 7", "row 3"),
         ("sys.exit()", "rank 1 is exiting"),
         ("x, y = x[:20], y[:20]", "rank 1 is training on rows 16 to 20"),
-        ("trainer.save(path)", "rank 1 is saving"),
+        ("fb.Network([], 1).save(path)", "rank 1 is saving"),
         ("import os; os.kill(os.getpid(), 9)", ""),
     ],
 )
 def test_trouble_on_one_rank_ends_them_all(tmp_path, on_rank_1, message):
     script = f"""
-        trainer = new_trainer()
         if rank == 1:
             {on_rank_1}
-        trainer.fit(x, y, 2, 8, progress=False)
+        new_trainer().fit(x, y, 2, 8, progress=False)
     """
     result = mpiexec(2, script, tmp_path / "model")
     assert result.returncode
