@@ -1,6 +1,7 @@
 import ctypes
 import mmap
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -69,6 +70,13 @@ def planned(program):
 
 def kernels_of(layers, input_shape, batch=6):
     return planned(training_program(layers, input_shape, batch))
+
+
+def run_page(page):
+    """Runs the Python blocks of a page of the manual, as one script."""
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": __name__})
 
 
 def run_python(code, timeout=300, **environment):

@@ -1,12 +1,11 @@
 """The examples that need no data set, and the code in the manual."""
 
-import re
 import runpy
 
 import pytest
 
 import fastbp as fb
-from tests.helpers import ROOT
+from tests.helpers import ROOT, run_page
 
 
 @pytest.fixture(autouse=True)
@@ -31,9 +30,7 @@ def test_own_loop(capsys):
     assert last_number("own_loop.py", capsys) < 0.05
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/performance.md"])
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    assert blocks
-    exec("\n".join(blocks), {"__name__": "manual"})
+    run_page(page)
