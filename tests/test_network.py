@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 
 import fastbp as fb
 from tests import twins
-from tests.helpers import assert_close, assert_same_state, kernels_of, planned, program_of
+from tests.helpers import assert_close, assert_same_state, at_page_end, kernels_of, planned, program_of
 from tests.networks import LAYERS, NETWORKS
 
 
@@ -38,8 +39,9 @@ def test_each_layer_against_finite_differences_and_in_float32(rng, layer, shape)
     exact, single = (fb.Network([layer], shape, dtype, seed=0) for dtype in (np.float64, np.float32))
     assert fb.check_gradients(exact)
     x, delta = (rng.standard_normal((6, *size), np.float32) for size in (shape, exact.output_shape))
+    assert_close(single.predict(at_page_end(x)), exact.predict(x))
     assert_close(single.forward(x), exact.forward(x))
-    assert_close(single.backward(delta), exact.backward(delta))
+    assert_close(single.backward(at_page_end(delta)), exact.backward(delta))
     for name, gradient in single.gradients().items():
         assert_close(gradient, exact.gradients()[name])
 
@@ -135,6 +137,44 @@ def test_predict_takes_any_number_of_rows_in_bounded_memory(rng):
     w, b = net.state_dict().values()
     assert_close(net.predict(x), x @ w + b)
     assert net.engine.workspace.memory.nbytes < 100_000
+
+
+@pytest.mark.parametrize("batch", [1, 2, 13])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_predict_folds_and_packs_the_weights_that_it_has_now(rng, name, batch):
+    """A frozen network's `forward` does neither."""
+    layers, shape = NETWORKS[name]
+    net = fb.Network([layer for layer in layers if not isinstance(layer, fb.Dropout)], shape, np.float64, seed=0)
+    x, y = rng.standard_normal((13, *shape)), rng.standard_normal((13, *net.output_shape))
+    trainer, initial = fb.Trainer(net, fb.MSE(), fb.Adam()), net.state_dict()
+    changes = [
+        lambda: trainer.step(x, y),
+        lambda: trainer.step(x, y),
+        lambda: net.backward(net.forward(x) - y),  # moves the running statistics
+        lambda: trainer.optimizer.step(net),
+        lambda: trainer.evaluate(x, y),
+        lambda: net.load_state_dict(initial),
+    ]
+    for change in changes:
+        change()
+        twin, first = copy.deepcopy(net), net.predict(x[:batch])
+        twin.freeze()
+        assert_close(first, twin.forward(x[:batch]))
+        np.testing.assert_array_equal(net.predict(x[:batch]), first)
+
+
+@pytest.mark.parametrize("channels", [1, 9, 24, 37, 67, 200])
+def test_row_layers_at_any_width(rng, dtype, channels):
+    x = rng.standard_normal((2, 4, 6, channels)).astype(dtype)
+    exact = x.astype(float)
+    for layer, truth in [
+        (fb.AvgPool2d(2), exact.reshape(2, 2, 2, 3, 2, channels).mean((2, 4))),
+        (fb.Upsample(2), exact.repeat(2, 1).repeat(2, 2)),
+        (fb.LayerNorm(), (exact - exact.mean(3, keepdims=True)) / np.sqrt(exact.var(3, keepdims=True) + 1e-5)),
+    ]:
+        net = fb.Network([layer], x.shape[1:], dtype)
+        assert_close(net.predict(at_page_end(x)), truth, floor=1)
+        assert fb.check_gradients(net)
 
 
 def test_threads_can_share_predict(rng):

@@ -1,6 +1,6 @@
 """A call of `fastbp.ops`, checked and planned once for each form of its arguments."""
 
-import array
+import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -66,13 +66,10 @@ def planned(trace: Callable[..., None], arrays: int, dtype: np.dtype, batch: int
 def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants: Any, parts: int) -> Run:
     """Runs a parallel kernel on pointers of these types, then the constants, then `parts`."""
     launcher = Launcher(kernel, *(np.empty(0, dtype) for dtype in dtypes), *constants, parts)
-    rest = launcher.words[len(dtypes) :].tolist()
-
-    def run(addresses: list[int]) -> None:
-        words = array.array("q", addresses + rest)
-        launcher(words.buffer_info()[0], parts)
-
-    return run
+    pack, rest = struct.Struct(f"{len(dtypes)}q").pack, launcher.words[8 * len(dtypes) :]
+    if parts == 1:
+        return lambda addresses: launcher.alone(pack(*addresses) + rest)
+    return lambda addresses: launcher(pack(*addresses) + rest, parts)
 
 
 def _frozen(value: Any) -> Hashable:

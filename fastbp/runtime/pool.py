@@ -22,6 +22,8 @@ from fastbp.runtime.threads import available_cpus
 
 FORKED_WITHOUT_EXEC = 0x40  # among the flags that Linux keeps for a process
 
+Words = bytes | int  # a kernel's arguments, or their address
+
 
 def _was_forked() -> bool:
     """For a child that imports fastbp only after the fork, when its parent may have run OpenMP for PyTorch."""
@@ -88,16 +90,16 @@ class Launcher:
     def __init__(self, function: Callable[..., None], *examples: Any) -> None:
         leaves: list[Any] = []
         self._function, self._description = function, flatten(examples, leaves)
-        self.words = array.array("q", [as_word(leaf) for leaf in leaves])
+        self.words = array.array("q", [as_word(leaf) for leaf in leaves]).tobytes()
         self._alone: Any = None
         self._pooled: Any = None
 
-    def alone(self, words: int) -> None:
+    def alone(self, words: Words) -> None:
         if not self._alone:  # not a cached_property, whose lock a fork can leave held under Python 3.11
             self._alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry_address(self._function, self._description))
         self._alone(words)
 
-    def _on_pool(self, words: int, parts: int) -> None:
+    def _on_pool(self, words: Words, parts: int) -> None:
         if not self._pooled:
             _start_pool()
             entry = entry_address(self._function, self._description, parallel=True)
@@ -112,8 +114,8 @@ class Launcher:
         finally:
             numba_pool._set_num_threads(usual)
 
-    def __call__(self, words: int, parts: int, help_out: Callable[[int], None] | None = None) -> None:
-        """`words` is the arguments' address. In a forked child, other threads run `help_out(part)` meanwhile."""
+    def __call__(self, words: Words, parts: int, help_out: Callable[[int], None] | None = None) -> None:
+        """In a forked child, other threads run `help_out(part)` meanwhile."""
         if parts == 1 or not _busy.acquire(blocking=False):
             return self.alone(words)
         try:
@@ -124,7 +126,7 @@ class Launcher:
         finally:
             _busy.release()
 
-    def _with_helpers(self, words: int, parts: int, help_out: Callable[[int], None] | None) -> None:
+    def _with_helpers(self, words: Words, parts: int, help_out: Callable[[int], None] | None) -> None:
         jobs = []
         try:
             for part in range(1, parts) if help_out else ():

@@ -59,10 +59,11 @@ def test_bias_grad(dtype, rows, channels, seed):
     assert_close(out, delta.sum(0, dtype=float))
 
 
-def test_bias_grad_of_images(rng):
-    delta = rng.standard_normal((3, 4, 5, 7))
-    assert_close(ops.bias_grad(delta), delta.sum((0, 1, 2)))
-    assert_close(ops.bias_grad(delta, channels_first=True), delta.sum((0, 2, 3)))
+@given(st.integers(1, 5), channel_counts, st.integers(1, 40), st.booleans(), seeds)
+def test_bias_grad_of_images(dtype, batch, channels, side, first, seed):
+    shape = (batch, channels, side, side) if first else (batch, side, side, channels)
+    delta = at_page_end(np.random.default_rng(seed).uniform(-1, 2, shape).astype(dtype))
+    assert_close(ops.bias_grad(delta, first), delta.sum((0, 2, 3) if first else (0, 1, 2), float), floor=1)
 
 
 @pytest.mark.parametrize("channels", [1, 3, 17])

@@ -63,6 +63,26 @@ def test_frozen_parameters_and_channels_last_input():
         agree(actual.grad, truth.grad)
 
 
+def test_dense_weights_are_used_where_they_lie():
+    eager, x = nn.Sequential(nn.Linear(700, 300), nn.ReLU(), nn.Linear(300, 300)).double(), torch.randn(5, 3, 700)
+    eager[0].weight = nn.Parameter(eager[0].weight.detach().T.contiguous().T)  # not contiguous
+    eager.append(eager[2])  # and one used twice
+    model = copy.deepcopy(eager)
+    compiled = torch.compile(model, backend=backend)
+    for run in (eager, compiled):
+        run(x.double()).square().sum().backward()
+    for actual, truth in zip(model.parameters(), eager.parameters(), strict=True):
+        agree(actual.grad, truth.grad)
+    for module in (eager, model):
+        module[2].weight.data.mul_(2)
+    with torch.no_grad():
+        agree(compiled(x.double()), eager(x.double()))
+    loss = compiled(x.double()).sum()
+    model[2].weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_outputs_keep_eagers_strides_and_may_be_changed_in_place():
     model, x = nn.Conv2d(3, 4, 3).double(), images(2)
     output = torch.compile(model, backend=backend)(x)
