@@ -1,6 +1,7 @@
 """`Network.predict`. Weights are folded and packed once, and stay so until they change."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,24 +19,25 @@ class Predictor:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._workspace, self._pace = engine, Workspace(), Pace(engine)
         self._prepared: tuple[Program, int] | None = None  # whose weights, of which revision, are in the workspace
-        self._form: Any = None  # of the last input, if one run of that program took it as it was
+        self._last: tuple[Any, Callable[[int, int], None]] | None = None  # for more inputs of one form
 
     def predict(self, x: Any) -> np.ndarray:
         engine, model = self._engine, self._engine.model
         with engine.lock:
             form = type(x) is np.ndarray and (x.shape, x.strides, x.dtype, engine.revision, get_num_threads())
-            if form == self._form and self._prepared:
+            if self._last and form == self._last[0]:
                 outputs = np.empty((len(x), *model.output_shape), model.dtype)
-                self._prepared[0].run(self._workspace, {"x": address(x), "outputs": address(outputs)})
+                self._last[1](address(x), address(outputs))
                 return outputs
-            self._form, rows = None, input_rows(x, model.input_shape)
+            self._last, rows = None, input_rows(x, model.input_shape)
             outputs, held = np.empty((len(rows), *model.output_shape), model.dtype), math.prod(model.input_shape)
             for start, batch, steps in self._pace.runs(len(rows), engine.inference_rows, held):
                 inputs = {"outputs": address(outputs[start:]), **engine.borrowed}
                 _alive = rows.supply(inputs, "x", Stretch(start, batch * steps), model.dtype)
                 self._program(batch, rows.in_place_type).run(self._workspace, inputs, steps=steps)
             if form and rows.values is x and rows.in_place_type and 0 < len(rows) <= engine.inference_rows:
-                self._form = form
+                program = self._program(len(rows), rows.in_place_type)
+                self._last = form, program.binding(self._workspace, engine.borrowed, "x", "outputs")
         return outputs
 
     def _program(self, batch: int, source_type: str | None) -> Program:

@@ -9,7 +9,7 @@ from fastbp.kernels.copying import copy, fill_zeros
 from fastbp.runtime.compiler import OPTIONS, kernel
 from fastbp.runtime.runner import share
 from fastbp.simd.bridge import Pointer
-from fastbp.simd.memory import lanes, load, store
+from fastbp.simd.memory import lanes, load, prefetch, store
 from fastbp.simd.system import do_not_unroll
 
 
@@ -62,7 +62,10 @@ def im2row(images: Pointer, rows: Pointer, window: Window, first: int, count: in
                 start = (r * x.dilation - x.before) * channels
                 for _ in range(x.out):
                     if start >= 0 and start + run <= limit:
-                        copy(source + start, target, run)
+                        for i in range(0, run, lanes(rows)):
+                            prefetch(target + (2 * row_size + i))
+                            store(target + i, load(source + (start + i), run - i), run - i)
+                            do_not_unroll()
                     else:
                         low = min(max(-start, 0), run)
                         high = max(min(limit - start, run), low)
@@ -116,7 +119,9 @@ def col2im(rows: Pointer, images: Pointer, window: Window, first: int, count: in
                 high = min(line_size - start, run)
                 for i in range(max(-start, 0), high, lanes(rows)):
                     total = load(source + i, high - i)
+                    prefetch(source + (2 * row_size + i))  # runs are too short for the processor to foresee
                     for term in range(1, terms):
+                        prefetch(source + (2 * row_size + term * step + i))
                         total += load(source + (term * step + i), high - i)
                         do_not_unroll()
                     store(target + (start + i), total + load(target + (start + i), high - i), high - i)

@@ -13,13 +13,15 @@ from fastbp.simd.functions import lane_sum
 from fastbp.simd.memory import cast, lanes, load, load_like, one_line, splat, store, zeros
 
 BLOCK_ROWS = 32  # summed in the data's own type; the sums of blocks are added in float64
+LONG_ROW, STREAMS = 1024, 8  # the processor fetches ahead along this many rows of at least a page
 
 
 @kernel
 def column_sums(delta: Pointer, totals: Pointer, rows: int, columns: int, accumulate: int) -> None:
     """totals[j] = Σᵢ δ[i, j], or that added to it. δ is (rows, columns), and totals is float64."""
-    for top in range(0, max(rows, 1), BLOCK_ROWS):
-        bottom = min(top + BLOCK_ROWS, rows)
+    height = STREAMS if columns >= LONG_ROW else BLOCK_ROWS
+    for top in range(0, max(rows, 1), height):
+        bottom = min(top + height, rows)
         for j in range(0, columns, lanes(delta)):
             even = odd = splat(0, delta)  # two sums, so that one addition need not wait for the last
             for i in range(top, bottom - 1, 2):

@@ -12,8 +12,8 @@ from fastbp.engine import parts_for
 from fastbp.ops.arrays import Shape, checked_output
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.pool import Launcher
-from fastbp.runtime.program import Program, thread_workspace
-from fastbp.runtime.symbols import address
+from fastbp.runtime.program import Program, this_thread
+from fastbp.runtime.symbols import addresses
 from fastbp.runtime.threads import get_num_threads
 
 ELEMENT_WORK = 8  # moving one number takes about as long as this many multiply-adds
@@ -29,21 +29,21 @@ class Operation:
     works_in_place: bool = False  # the result may be an input itself
 
     def result(self, inputs: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
-        is_direct = out is not None and self._can_write(checked_output(out, self.shapes[0], self.dtype), inputs)
-        target: Any = out if is_direct else np.empty(self.shapes[0], self.dtype)
+        if out is None:
+            out = np.empty(self.shapes[0], self.dtype)
+        elif not self._can_write(checked_output(out, self.shapes[0], self.dtype), inputs):
+            out[...] = self.result(inputs, None)
+            return out
         if self.run:
-            self.run([*map(address, inputs), address(target)])
+            self.run(addresses(*inputs, out))
         else:
-            target[...] = 0
-        if out is None or is_direct:
-            return target
-        out[...] = target
+            out[...] = 0
         return out
 
     def results(self, inputs: Sequence[np.ndarray]) -> Any:
         targets = tuple([(np.empty if self.run else np.zeros)(shape, self.dtype) for shape in self.shapes])
         if self.run:
-            self.run([*map(address, inputs), *map(address, targets)])
+            self.run(addresses(*inputs, *targets))
         return targets
 
     def _can_write(self, out: np.ndarray, inputs: Sequence[np.ndarray]) -> bool:
@@ -60,7 +60,7 @@ def planned(trace: Callable[..., None], arrays: int, dtype: np.dtype, batch: int
     plan = Plan(batch, dtype, parts_for(batch * work))
     trace(plan, *(plan.external(str(index)) for index in range(arrays)))
     launch = Program(plan).launch
-    return lambda addresses: launch(thread_workspace(), addresses)
+    return lambda pointers: launch(this_thread.workspace, pointers)
 
 
 def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants: Any, parts: int) -> Run:
@@ -68,8 +68,8 @@ def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants
     launcher = Launcher(kernel, *(np.empty(0, dtype) for dtype in dtypes), *constants, parts)
     pack, rest = struct.Struct(f"{len(dtypes)}q").pack, launcher.words[8 * len(dtypes) :]
     if parts == 1:
-        return lambda addresses: launcher.alone(pack(*addresses) + rest)
-    return lambda addresses: launcher(pack(*addresses) + rest, parts)
+        return lambda pointers: launcher.alone(pack(*pointers) + rest)
+    return lambda pointers: launcher(pack(*pointers) + rest, parts)
 
 
 def _frozen(value: Any) -> Hashable:

@@ -21,7 +21,7 @@ from fastbp.passes import direct
 from fastbp.passes.reductions import LINE, padded
 from fastbp.passes.transposing import transpose_samples
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.program import thread_workspace
+from fastbp.runtime.program import this_thread
 from fastbp.runtime.symbols import Reference, Tensor
 
 
@@ -128,12 +128,15 @@ def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Operation
     if not size:
         return Operation(None, dtype, [(channels,)])
     plane, parts = math.prod(shape[2:]) if channels_first else 1, parts_for(ELEMENT_WORK * size)
-    joined = LINE if plane == 1 and channels < 4 * LINE and channels % LINE else 1  # narrow rows would not fill vectors
+    # Rows are joined until they fill whole vectors and, if they must come from memory, until they are long.
+    joined = LINE // math.gcd(LINE, channels) if plane == 1 and channels < sums.LONG_ROW else 1
+    if plane == 1 and size > 2**22 * parts:
+        joined *= math.ceil(sums.LONG_ROW / (joined * channels))
     sizes = sums.Terms(size // (channels * plane), channels, plane, joined, padded(joined * channels) + LINE)
     run = launched(sums.parallel_channel_sums, [FLOAT64, dtype, dtype], sizes, parts=parts)
 
     def with_totals(addresses: list[int]) -> None:
-        workspace = thread_workspace()
+        workspace = this_thread.workspace
         workspace.reserve(parts * sizes.stride * FLOAT64.itemsize)
         run([workspace.address, *addresses])
 

@@ -199,7 +199,9 @@ def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
     size = len(a.columns) * delta.channels
     rows_each = plan.batch * len(a.rows) / plan.parts
     # How much of its cache a part may fill with a sum of its own: little, if it has few rows to add to it.
-    blocks = 0.1 if rows_each < LEAST_ROWS / 2 else 2 if len(a.taps) > 1 else 1
+    # More, if packing A would not pay: it does where rows are few, or so far apart that they share cache sets.
+    reads_in_place = len(a.taps) > 1 or (rows_each >= 6 * LEAST_ROWS and a.channels % 256)
+    blocks = 0.1 if rows_each < LEAST_ROWS / 2 else 2 if reads_in_place else 1
     limit = blocks * CPU.block_bytes / plan.dtype.itemsize
     by_channels = size > limit and a.groups == 1 and not a.depthwise and a.channels >= LINE
     (_gradient_by_channels if by_channels else _gradient_by_samples)(plan, a, delta, out)

@@ -84,13 +84,15 @@ def as_word(value: Any) -> int:
 class Launcher:
     """Calls an `@njit(parallel=True)` kernel on arguments of the types of these examples.
 
-    The GIL is free during the work: a parallel loop releases it itself, and ctypes does otherwise.
+    The GIL is free during the work: a parallel loop releases it itself, and ctypes does otherwise. In a forked
+    child it runs on one thread, while others run `help_out(words, part)` if there is that.
     """
 
-    def __init__(self, function: Callable[..., None], *examples: Any) -> None:
+    def __init__(self, function: Callable[..., None], *examples: Any, help_out: Any = None) -> None:
         leaves: list[Any] = []
         self._function, self._description = function, flatten(examples, leaves)
         self.words = array.array("q", [as_word(leaf) for leaf in leaves]).tobytes()
+        self._help_out = help_out
         self._alone: Any = None
         self._pooled: Any = None
 
@@ -114,23 +116,22 @@ class Launcher:
         finally:
             numba_pool._set_num_threads(usual)
 
-    def __call__(self, words: Words, parts: int, help_out: Callable[[int], None] | None = None) -> None:
-        """In a forked child, other threads run `help_out(part)` meanwhile."""
-        if parts == 1 or not _busy.acquire(blocking=False):
+    def __call__(self, words: Words, parts: int) -> None:
+        if parts == 1 or not _busy.acquire(False):
             return self.alone(words)
         try:
             if _is_forked:
-                self._with_helpers(words, parts, help_out)
+                self._with_helpers(words, parts)
             else:
                 self._on_pool(words, parts)
         finally:
             _busy.release()
 
-    def _with_helpers(self, words: Words, parts: int, help_out: Callable[[int], None] | None) -> None:
+    def _with_helpers(self, words: Words, parts: int) -> None:
         jobs = []
         try:
-            for part in range(1, parts) if help_out else ():
-                jobs.append(_helpers().submit(help_out, part))  # type: ignore[arg-type]
+            for part in range(1, parts) if self._help_out else ():
+                jobs.append(_helpers().submit(self._help_out, words, part))
         finally:  # a helper may have begun, so the run must go through, and outlive them all
             self.alone(words)
             wait([job for job in jobs if not job.cancel()])

@@ -6,7 +6,6 @@ import itertools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,16 @@ from fastbp.runtime.symbols import VARIABLES, WORKSPACE, Affine, Buffer, Referen
 
 INDEX = np.dtype(np.int64)
 NO_WORDS = np.empty(0, INDEX)
-_run_workers = Launcher(runner.run_workers, NO_WORDS, 0)
+
+
+def _work_as(frame: int, worker: int) -> None:
+    """`runner.start_worker`, for a Python thread."""
+    arguments = array.array("q", ctypes.string_at(frame, runner.ARGUMENTS * INDEX.itemsize))
+    arguments[runner.WORKER] = worker
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(arguments[runner.WORK_ADDRESS])(arguments.buffer_info()[0])
+
+
+_run_workers = Launcher(runner.run_workers, NO_WORDS, 0, help_out=_work_as)
 
 
 class Stopped(Exception):
@@ -43,14 +51,12 @@ class Workspace:
             self.address, self.size = address(self.memory), size
 
 
-_this_thread = threading.local()
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.workspace = Workspace()  # for programs that belong to no network
 
 
-def thread_workspace() -> Workspace:
-    """For programs that belong to no network."""
-    if not hasattr(_this_thread, "workspace"):
-        _this_thread.workspace = Workspace()
-    return _this_thread.workspace
+this_thread = _ThisThread()
 
 
 class Segment:
@@ -85,16 +91,10 @@ class Segment:
         frame = self._frame[:]
         frame.fromlist([workspace, *inputs])
         frame[0] = words = frame.buffer_info()[0]
-        frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = first_step, steps, ticks
-        _run_workers(words, self.parts, partial(_work_as, frame) if self.parts > 1 else None)
+        if first_step or steps > 1 or ticks:
+            frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = first_step, steps, ticks
+        _run_workers(words, self.parts)
         return frame
-
-
-def _work_as(frame: array.array, worker: int) -> None:
-    """`runner.start_worker`, for a Python thread."""
-    arguments = frame[: runner.ARGUMENTS]
-    arguments[runner.WORKER] = worker
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(frame[runner.WORK_ADDRESS])(arguments.buffer_info()[0])
 
 
 class Program:
@@ -134,6 +134,17 @@ class Program:
         """A tensor that is persistent, or that a Python call was given."""
         start, dtype = self._resolve(tensor.data).constant, tensor.data.dtype
         return np.ndarray((self.plan.batch, *tensor.shape), dtype, workspace.memory, start)
+
+    def binding(self, workspace: Workspace, inputs: Mapping[str, int], *names: str) -> Callable[[int, int], None]:
+        """A faster `run` of one step, as a function of the two inputs that change. It serves one thread at a time."""
+        values = [inputs.get(name, 0) for name in self.plan.inputs]
+        first, second = map(list(self.plan.inputs).index, names)
+
+        def run(one: int, other: int) -> None:
+            values[first], values[second] = one, other
+            self.launch(workspace, values)
+
+        return run
 
     def run(self, workspace: Workspace, inputs: Mapping[str, int], section: str = "main", **options: Any) -> None:
         """As `launch`, with the inputs by name. Those left out are 0."""

@@ -77,6 +77,10 @@ def address(array: np.ndarray) -> int:
     return _AFTER_HEADER[id(array) >> 3]
 
 
+def addresses(*arrays: np.ndarray) -> list[int]:
+    return [_AFTER_HEADER[id(array) >> 3] for array in arrays]
+
+
 def null(dtype: Any) -> Reference:
     return Reference(Affine({}), np.dtype(dtype))
 

@@ -18,7 +18,7 @@ from fastbp.model import Model
 from fastbp.parts import Part
 from fastbp.passes.reductions import Shares
 from fastbp.runtime.plan import STEP, Block, Label, Plan
-from fastbp.runtime.program import Program, Stopped, thread_workspace
+from fastbp.runtime.program import Program, Stopped, this_thread
 from fastbp.runtime.symbols import Reference, Tensor, address, null, reference
 
 BAD_LOSS = "the loss is not finite"
@@ -61,7 +61,7 @@ class Loss(Part):
         inputs = {"losses": address(result), "gradient": address(gradient)}
         _alive = rows.supply(inputs, "z", stretch, dtype), targets.supply(inputs, stretch, dtype)
         try:
-            program.run(thread_workspace(), inputs)
+            program.run(this_thread.workspace, inputs)
         except Stopped as stop:
             raise FloatingPointError(str(stop)) from None
         return float(result[0]), gradient

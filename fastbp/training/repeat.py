@@ -1,13 +1,14 @@
 """`Trainer.step` on batch after batch of one form, without the Python that a small network would mostly wait for."""
 
 import array
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from fastbp.data import Rows
 from fastbp.network import Network
-from fastbp.runtime.program import Program, Stopped
+from fastbp.runtime.program import Stopped
 from fastbp.runtime.symbols import address
 from fastbp.runtime.threads import get_num_threads
 from fastbp.training.datasets import Examples
@@ -24,7 +25,7 @@ class RepeatingSteps(Steps):
     def __init__(self, net: Network, loss: Loss, optimizer: Optimizer) -> None:
         super().__init__(net, loss, optimizer)
         self._state = optimizer.state(net)
-        self._last: tuple[Any, Program] | None = None
+        self._last: tuple[Any, Callable[[int, int], None]] | None = None
         self._numbers = array.array("d", (0, 0, 0))  # the loss, its weight and the learning rate
         self._inputs = {"losses": self._numbers.buffer_info()[0], "rates": self._numbers.buffer_info()[0] + 16}
 
@@ -42,22 +43,19 @@ class RepeatingSteps(Steps):
             x_rows, y_rows = examples.x, examples.targets.y
             if x_rows.values is x and y_rows.values is y and x_rows.in_place_type and y_rows.in_place_type:
                 program = self.program(examples, len(x), steps=0)[0]
-                self._last = (self._form(x, y), program) if len(program.segments()) == 1 else None
+                if len(program.segments()) == 1:
+                    self._last = self._form(x, y), program.binding(self.net.engine.workspace, self._inputs, "x", "y")
             return loss
 
     def _form(self, x: np.ndarray, y: np.ndarray) -> Any:
         plan = self.optimizer.revision, self._state.revision, get_num_threads(), self.net.engine.model.frozen
         return x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype, plan
 
-    def _repeat(self, program: Program, x: np.ndarray, y: np.ndarray) -> float:
+    def _repeat(self, run: Callable[[int, int], None], x: np.ndarray, y: np.ndarray) -> float:
         engine = self.net.engine
         if self.loss.takes_logits:  # the other losses accept any targets of the right shape
             self.loss.check_targets(Rows(y, "y"), engine.model.output_shape)
-        self._inputs["x"], self._inputs["y"], self._numbers[2] = (
-            address(x),
-            address(y),
-            self.optimizer.rate(self._state),
-        )
+        self._numbers[2] = self.optimizer.rate(self._state)
         engine.begin_step()
-        program.run(engine.workspace, self._inputs)
+        run(address(x), address(y))
         return self._numbers[0]
