@@ -10,7 +10,7 @@ from fastbp.kernels.activations import Elementwise, apply
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.runner import Fault, report_fault
 from fastbp.simd.bridge import Pointer
-from fastbp.simd.memory import cast, is_null, lanes, load, load_like, one_line, store, zeros
+from fastbp.simd.memory import cast, is_null, lanes, load, load_like, one_line, prefetch, store, zeros
 
 BLOCK_ROWS = 64  # summed in the data's own type
 
@@ -115,11 +115,14 @@ def gradient_sums(
     """Adds rows to sums = (Σ δ of each channel, Σ δ·(x − centre) of each)."""
     shape = one_line(x)
     for top in range(0, rows, BLOCK_ROWS):
+        ahead = x + (top + BLOCK_ROWS) * channels  # x comes from memory, and reads down the columns are not foreseen
         for c in range(0, channels, shape.width):
             plain = weighted = zeros(shape, x)
             origin, n = load_like(plain, centre + c, channels - c), channels - c
             for i in range(top, min(top + BLOCK_ROWS, rows)):
                 value = load_like(plain, delta + (i * channels + c), n)
+                prefetch(ahead)
+                ahead += shape.width
                 plain += value
                 weighted += value * (load_like(plain, x + (i * channels + c), n) - origin)
             first, second = cast(plain, sums), cast(weighted, sums)
