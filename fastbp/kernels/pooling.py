@@ -9,7 +9,7 @@ from fastbp.kernels.im2row import Window, readers
 from fastbp.runtime.compiler import kernel
 from fastbp.simd.bridge import Pointer
 from fastbp.simd.functions import where
-from fastbp.simd.memory import load_like, store, zeros
+from fastbp.simd.memory import load_like, repeated, splat, store, zeros
 from fastbp.simd.system import do_not_unroll
 from fastbp.simd.values import Shape
 
@@ -27,7 +27,8 @@ def max_pool(
 ) -> None:
     """out[n, oy, ox, c] = f(the largest value in its window), for `count` lines (n, oy) from line `first` on.
 
-    The first of equals wins, or a NaN. Channels go in row tiles of `shape`.
+    The first of equals wins, or a NaN. Channels go in row tiles of `shape`. A tile may run on into the line's next
+    pixel, which is faster than a partial one: what it writes there is overwritten in its turn.
     """
     y, x, channels = window
     sample, oy = first // y.out, first % y.out
@@ -35,7 +36,7 @@ def max_pool(
         for ox in range(x.out):
             for c in range(0, channels, shape.width):
                 best, winner = zeros(shape, images) - math.inf, zeros(shape, images) - 1
-                offset = zeros(shape, images) + y.kernel * x.kernel
+                offset = splat(y.kernel * x.kernel, images)
                 for ky in range(y.kernel - 1, -1, -1):  # backwards, so that the first of equals has the last word
                     iy = oy * y.stride + ky * y.dilation - y.before
                     source = images + ((sample * y.size + iy) * x.size * channels + c)
@@ -44,12 +45,12 @@ def max_pool(
                         offset -= 1
                         do_not_unroll()
                         if 0 <= iy < y.size and 0 <= ix < x.size:
-                            value = load_like(best, source + ix * channels, channels - c)
+                            value = load_like(best, source + ix * channels, (x.size - ix) * channels - c)
                             wins = (value >= best) | (value != value)
-                            best, winner = where(wins, value, best), where(wins, offset, winner)
-                at = (line * x.out + ox) * channels + c
-                store(out.values + at, apply(f, best), channels - c)
-                store(out.winners + at, winner, channels - c)
+                            best, winner = where(wins, value, best), where(wins, repeated(offset, shape), winner)
+                at, room = (line * x.out + ox) * channels + c, (x.out - ox) * channels - c
+                store(out.values + at, apply(f, best), room)
+                store(out.winners + at, winner, room)
         sample, oy = (sample, oy + 1) if oy + 1 < y.out else (sample + 1, 0)
 
 
@@ -66,19 +67,22 @@ def max_pool_backward(shape: Shape, delta: Pooled, images: Pointer, window: Wind
         if adding:
             fill_zeros(target, x.size * channels)
         for term in range(terms):
-            for kx in range(x.kernel):
-                offset = zeros(shape, images) + ((ky + term * ky_step) * x.kernel + kx)
-                at = (sample * y.out + oy + term * oy_step) * x.out * channels
-                for ox in range(x.out):
+            at = (sample * y.out + oy + term * oy_step) * x.out * channels
+            for ox in range(x.out):
+                offset = zeros(shape, images) + (ky + term * ky_step) * x.kernel
+                for kx in range(x.kernel):
                     ix = ox * x.stride + kx * x.dilation - x.before
                     for c in range(0, channels if 0 <= ix < x.size else 0, shape.width):
-                        won = load_like(offset, delta.winners + (at + c), channels - c) == offset
-                        value = where(won, load_like(offset, delta.values + (at + c), channels - c), 0)
+                        # As in `max_pool`, a tile may run on into a pixel that is still to be written.
+                        room = (1 if adding else min(x.size - ix, x.out - ox)) * channels - c
+                        won = load_like(offset, delta.winners + (at + c), room) == offset
+                        value = where(won, load_like(offset, delta.values + (at + c), room), 0)
                         if adding:
-                            value += load_like(offset, target + (ix * channels + c), channels - c)
-                        store(target + (ix * channels + c), value, channels - c)
+                            value += load_like(offset, target + (ix * channels + c), room)
+                        store(target + (ix * channels + c), value, room)
                         do_not_unroll()
-                    at += channels
+                    offset += 1
+                at += channels
         sample, iy = (sample, iy + 1) if iy + 1 < y.size else (sample + 1, 0)
 
 

@@ -8,14 +8,15 @@ nothing that an earlier one used. An argument is a pointer, an integer or a floa
 import hashlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite.binding import ffi
 from numba import njit, types
-from numba.core import compiler
+from numba.core import compiler, config
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.np.numpy_support import from_dtype
@@ -74,11 +75,24 @@ def lowered(function: Any, description: tuple[Any, ...], parallel: bool) -> Any:
     return compiler.compile_extra(*contexts, function.py_func, signature, types.none, flags, {})
 
 
+@contextmanager
+def _lighter_optimisation() -> Iterator[None]:
+    """Kernels are vectorised and unrolled as written, so LLVM's attempts at either would only cost time."""
+    usual = config.OPT, config.LOOP_VECTORIZE
+    config.OPT, config.LOOP_VECTORIZE = type(config.OPT)(min(config.OPT, 2)), 0
+    try:
+        yield
+    finally:
+        config.OPT, config.LOOP_VECTORIZE = usual
+
+
 def _compile(function: Any, description: tuple[Any, ...], parallel: bool, name: str) -> Any:
     _announce()
-    compiled = lowered(function, description, parallel)
-    compiled.library.add_ir_module(entry_module(name, compiled))
-    disk.save(name, compiled.library.serialize_using_object_code())
+    with _lighter_optimisation():
+        compiled = lowered(function, description, parallel)
+        compiled.library.add_ir_module(entry_module(name, compiled))
+        code = compiled.library.serialize_using_object_code()
+    disk.save(name, code)
     return compiled.library
 
 

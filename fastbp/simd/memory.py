@@ -91,6 +91,12 @@ def splat(number: Index, like: Pointer) -> Vector:
 
 
 @formula
+def repeated(vector: Vector, shape: Shape) -> Vector:
+    """A row of this shape, in the registers of one vector."""
+    return Tile(vector.vectors * shape.vectors, vector.dtype)
+
+
+@formula
 def zeros(shape: Shape, like: Pointer) -> Vector:
     return Tile.full(shape, 0, like.dtype)
 
