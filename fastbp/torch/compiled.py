@@ -154,8 +154,9 @@ class _Function(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, delta: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():  # or a gradient penalty would silently do nothing
+            raise RuntimeError("fastbp's backend has no second derivatives: use eager mode for create_graph=True")
         return None, *context.kernel.backward(delta, context.needs_input_grad[1:], *context.saved_tensors)
 
 

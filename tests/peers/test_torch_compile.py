@@ -83,6 +83,12 @@ def test_dense_weights_are_used_where_they_lie():
         loss.backward()
 
 
+def test_second_derivatives_are_refused():
+    x = torch.ones(2, 3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(torch.compile(nn.Linear(3, 1), backend=backend)(x).sum(), x, create_graph=True)
+
+
 def test_outputs_keep_eagers_strides_and_may_be_changed_in_place():
     model, x = nn.Conv2d(3, 4, 3).double(), images(2)
     output = torch.compile(model, backend=backend)(x)
