@@ -11,6 +11,7 @@ import numpy as np
 
 from fastbp.kernels import matmul, sums
 from fastbp.kernels.matmul import Left, Packing, Result, Right, Sizes
+from fastbp.kernels.transposing import Stack, transpose
 from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place, staged
 from fastbp.passes.reductions import LINE, Shares, padded
 from fastbp.runtime.plan import Block, Plan
@@ -23,6 +24,7 @@ DEPTH_BLOCK = 512
 TRANSPOSED_DEPTH_BLOCK = 128  # for Aᵀ, of which each term takes a cache line
 AHEAD = 8
 PRIVATE_BYTES = 2**16  # weights up to this size cost each part less to pack for itself than to fetch from others
+FEW_ROWS = 16
 LEAST_ROWS = 64  # that a call should get, to repay reading the weights
 
 
@@ -54,6 +56,11 @@ class View:
     @property
     def columns(self) -> np.ndarray:
         return self.taps if self.depthwise else grid(self.taps, steps(self.channels))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its rows are the tensor's pixels, in order."""
+        return np.array_equal(self.rows, steps(self.tensor.size // self.channels, self.channels))
 
     def row_table(self, samples: int) -> np.ndarray:
         return np.append(grid(steps(samples, self.tensor.size), self.rows), steps(AHEAD, 0))
@@ -122,7 +129,7 @@ def blocked(plan: Plan, tile: Shape, groups: int, rows: Index, columns: Index, d
 
 
 class _Product:
-    """C = epilogue(A·W), by one of three schedules."""
+    """C = epilogue(A·W), by one of four schedules."""
 
     def __init__(self, plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
         self.plan, self.a, self.weights, self.c, self.epilogue = plan, a, weights, c, epilogue
@@ -181,14 +188,36 @@ class _Product:
         adding.call(sums.sum_parts, own, shares.stride, block.parts, adding.of(y), adding.count)
         finish_in_place(plan, y, self.epilogue)
 
+    def by_transposes(self) -> None:
+        """Cᵀ = Wᵀ·Aᵀ, for a few rows and weights that lie transposed, which then need no packing."""
+        plan, rows, depth, w, y = self.plan, self.rows, self.depth, self.weights, self.c.tensor
+        tile, block = choose_tile(plan.dtype, self.columns, rows), plan.split(self.columns, LINE)
+        a = Weights(self.a.tensor.data, steps(1), depth, rows, depth, transposed=True)
+        b = a.pack_whole(Block(plan, block.loop, 0, rows, rows), plan.scratch(a.packed_size(tile.width)), tile.width)
+        left = Left(w.data + block.first * w.stride, steps(block.capacity, w.stride), steps(depth))
+        result = Result(plan.scratch(block.capacity * rows), steps(block.capacity, rows))
+        size = blocked(plan, tile, 1, block.count, rows, depth, depth)
+        block.call(matmul.multiply, tile, left, b, result, size, NOTHING.finish(plan.dtype), flops=self.flops)
+        stacks = Stack(result.data, 0, rows), Stack(y.data + block.first, 0, self.columns)
+        block.call(transpose, *stacks, 1, block.count, rows)
+        finish_in_place(plan, y, self.epilogue)
+
 
 def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
     """C = epilogue(A·W)"""
     job, size = _Product(plan, a, weights, c, epilogue), weights.total_depth * weights.columns
-    is_plain = len(weights.taps) == 1 and not (weights.transposed or a.taps.any() or plan.keeps_weights)
+    is_plain = len(weights.taps) == 1 and not (weights.taps.any() or a.taps.any() or plan.keeps_weights)
     if weights.groups > 1 or a.depthwise or size * plan.dtype.itemsize <= CPU.block_bytes:
         job.by_rows()
-    elif is_plain and plan.parts > 1 and 2 * plan.parts * job.rows <= job.depth and job.columns <= 512:
+    elif is_plain and weights.transposed and job.rows <= FEW_ROWS and a.is_whole and c.is_whole:
+        job.by_transposes()
+    elif (
+        is_plain
+        and not weights.transposed
+        and plan.parts > 1
+        and 2 * plan.parts * job.rows <= job.depth
+        and job.columns <= 512
+    ):
         job.by_depth()
     else:
         (job.by_columns if 4 * size > plan.batch * a.tensor.size else job.by_rows)()

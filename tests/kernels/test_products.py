@@ -142,6 +142,14 @@ def test_strided_winograd(rng, dtype, x_shape, kernel, filters, stride, padding,
     check_convolution(rng, dtype, x_shape, kernel, filters, stride=(stride, stride), padding=[(padding, padding)] * 2)
 
 
+@pytest.mark.parametrize("threads", [1, 3, 32])
+@pytest.mark.parametrize("rows", [1, 7, 16])
+def test_few_rows_through_large_weights(rng, dtype, rows, threads):
+    fb.set_num_threads(threads)
+    check_convolution(rng, dtype, (rows, 1, 1, 331), (1, 1), 601)
+    check_convolution(rng, dtype, (1, 1, rows, 601), (1, 1), 331, stride=(1, 2))
+
+
 @pytest.mark.parametrize("filters", [1, 2, 3, 6])
 def test_few_filters(rng, dtype, filters):
     check_convolution(rng, dtype, (3, 9, 24, 2), (3, 5), filters, padding=((1, 1), (2, 2)))
