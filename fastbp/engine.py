@@ -11,7 +11,6 @@ from fastbp.runtime.plan import Plan
 from fastbp.runtime.program import Recent, Workspace
 
 PART_WORK = 200_000  # multiply-adds that repay one more thread
-WEIGHT_WORK = 4  # reading a weight takes as long as this many, however small the batch
 FORK_PATIENCE = 2.0  # seconds
 INFERENCE_ROWS, INFERENCE_ELEMENTS = 512, 2**23  # limits on a batch, and on its largest tensor
 
@@ -26,18 +25,17 @@ class Engine:
         self.lock = threading.RLock()  # threads that share a network take turns
         self.workspace, self.programs = Workspace(), Recent(32)
         self.with_gradients: tuple[str, ...] | None = None  # the parameters that the last backward pass reached
-        self.borrowed: dict[str, int] = {}  # inputs for every run: the addresses of arrays that lie outside the model
         self.revision = 0  # counts changes of the weights and running statistics
         self.tape_handover, self.gradient_handover = Handover("forward pass"), Handover("gradients")
         largest = max(model.sizes())
         self.inference_rows = max(1, min(INFERENCE_ROWS, INFERENCE_ELEMENTS // largest))
         _engines[id(self)] = self
 
-    def parts(self, batch: float) -> int:
-        return parts_for(max(batch * self.model.work, WEIGHT_WORK * self.model.weight_count), self.threads)
+    def parts(self, batch: int) -> int:
+        return parts_for(self.model.work(batch), self.threads)
 
-    def plan(self, batch: int, keeps_weights: bool = False) -> Plan:
-        return Plan(batch, self.model.dtype, self.parts(batch), keeps_weights)
+    def plan(self, batch: int) -> Plan:
+        return Plan(batch, self.model.dtype, self.parts(batch))
 
     def begin_step(self) -> None:
         """Before a training step overwrites the gradients and the weights."""

@@ -32,12 +32,12 @@ class Predictor:
             self._last, rows = None, input_rows(x, model.input_shape)
             outputs, held = np.empty((len(rows), *model.output_shape), model.dtype), math.prod(model.input_shape)
             for start, batch, steps in self._pace.runs(len(rows), engine.inference_rows, held):
-                inputs = {"outputs": address(outputs[start:]), **engine.borrowed}
+                inputs = {"outputs": address(outputs[start:])}
                 _alive = rows.supply(inputs, "x", Stretch(start, batch * steps), model.dtype)
                 self._program(batch, rows.in_place_type).run(self._workspace, inputs, steps=steps)
             if form and rows.values is x and rows.in_place_type and 0 < len(rows) <= engine.inference_rows:
                 program = self._program(len(rows), rows.in_place_type)
-                self._last = form, program.binding(self._workspace, engine.borrowed, "x", "outputs")
+                self._last = form, program.binding(self._workspace, {}, "x", "outputs")
         return outputs
 
     def _program(self, batch: int, source_type: str | None) -> Program:
@@ -45,7 +45,8 @@ class Predictor:
         engine = self._engine
 
         def build() -> Program:
-            plan = engine.plan(batch, keeps_weights=True)
+            plan = engine.plan(batch)
+            plan.keep_weights()
             output, _ = Tracer(plan, engine.model, training=False).network(source_type, borrow=True)
             write_batch(plan, "outputs", output)
             return Program(plan)
@@ -53,6 +54,6 @@ class Predictor:
         program = engine.programs.get(("predict", batch, engine.parts(batch), source_type), build)
         if self._prepared != (program, engine.revision):
             self._prepared = None
-            program.run(self._workspace, engine.borrowed, "weights")
+            program.run(self._workspace, {}, "weights")
             self._prepared = program, engine.revision
         return program

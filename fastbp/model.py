@@ -17,6 +17,7 @@ from fastbp.runtime.symbols import Reference, reference
 
 MAX_NESTING = 32
 MAX_LAYERS = 10_000
+WEIGHT_WORK = 4  # reading a weight takes as long as this many multiply-adds, however small the batch
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,16 @@ class Model:
         self.values, self.gradients = aligned_zeros(size, dtype), aligned_zeros(self.learned_size, dtype)
         self.random_state = np.zeros(2, np.int64)  # dropout's seed, and the number of training passes so far
         self.set_frozen(frozenset())
-        weights = [sum(p.stands_for or math.prod(p.shape) for p in n.parameters.values()) for n in walk(self.nodes)]
-        self.weight_count = sum(weights)
-        self.work = sum(  # roughly, multiply-adds for one sample
+        weights = [sum(math.prod(p.shape) for p in node.parameters.values()) for node in walk(self.nodes)]
+        self._least_work = WEIGHT_WORK * sum(weights)
+        self._sample_work = sum(
             math.prod(node.output_shape[:-1]) * (count + 8 * node.output_shape[-1])
             for node, count in zip(walk(self.nodes), weights, strict=True)
         )
+
+    def work(self, batch: int) -> int:
+        """Roughly, the multiply-adds of a forward pass."""
+        return max(batch * self._sample_work, self._least_work)
 
     def initialise(self, rng: np.random.Generator) -> None:
         for name, parameter in named_parameters(self.nodes).items():

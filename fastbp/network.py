@@ -128,7 +128,7 @@ class Network:
 
     def _run(self, program: Program, inputs: dict[str, int], section: str) -> None:
         try:
-            program.run(self._tape_memory, inputs | self.engine.borrowed, section)
+            program.run(self._tape_memory, inputs, section)
         except Stopped as stop:
             raise FloatingPointError(explain(stop, self.engine.model, self.engine.model.gradients)) from None
 

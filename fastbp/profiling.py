@@ -116,7 +116,7 @@ def profile(trainer: Trainer, x: ArrayLike, y: ArrayLike, seconds: float = 0.5) 
         samples.append(np.concatenate([counts.mean(axis=0) for counts in ticks.values()]))
     tick_seconds = (time.perf_counter() - start) / (limits.read_clock() - first_tick)
     totals: defaultdict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(3))
-    for (loop, call), median in zip(program.calls(), np.median(samples, axis=0), strict=True):
+    for (loop, call), median in zip(program.plan.calls(), np.median(samples, axis=0), strict=True):
         totals[*call.label, call.bodies] += median * tick_seconds, call.flops, _bytes(plan, loop, call)
     entries = [Entry(*key, *values.tolist()) for key, values in totals.items()]
     return Profile(entries, statistics.median(walls), *_limits(plan.dtype, plan.parts))

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from fastbp.data import SPARSE, read_batch
 from fastbp.kernels import copying
 from fastbp.kernels.activations import Elementwise
@@ -34,6 +36,15 @@ class Tracer:
         self.trainable = set(model.trainable) if training else set()
         self.statistics: list[tuple[str, Reference]] = []
         self.random_layers = 0
+
+    def weight(self, name: str) -> Reference:
+        return self.model.pointer(self.model.values, name)
+
+    def gradient(self, name: str) -> Reference:
+        return self.model.pointer(self.model.gradients, name)
+
+    def random_state(self) -> Reference:
+        return reference(self.model.random_state)
 
     def _label(self, node: Node, phase: str) -> None:
         self.plan.label = Label(node.title, phase)
@@ -99,10 +110,9 @@ class Tracer:
     def commit(self) -> None:
         """Adds the calls that move the running statistics and dropout on. A barrier must part them from every check."""
         for name, values in self.statistics:
-            target = self.model.pointer(self.model.values, name)
-            self.plan.after(1).call(copying.copy, values, target, math.prod(self.model.slots[name].shape))
+            self.plan.after(1).call(copying.copy, values, self.weight(name), math.prod(self.model.slots[name].shape))
         if self.random_layers:
-            self.plan.after(1).call(copying.count_up, reference(self.model.random_state) + 1)
+            self.plan.after(1).call(copying.count_up, self.random_state() + 1)
 
 
 def _pool_before_relu(nodes: Sequence[Node]) -> list[Node]:
@@ -136,11 +146,11 @@ class Site:
         return self.node.name in self.tracer.model.frozen
 
     def weight(self, name: str) -> Reference:
-        return self.tracer.model.pointer(self.tracer.model.values, f"{self.node.name}.{name}")
+        return self.tracer.weight(f"{self.node.name}.{name}")
 
     def gradient(self, name: str) -> Reference | None:
-        model, name = self.tracer.model, f"{self.node.name}.{name}"
-        return model.pointer(model.gradients, name) if name in self.tracer.trainable else None
+        name = f"{self.node.name}.{name}"
+        return self.tracer.gradient(name) if name in self.tracer.trainable else None
 
     def update_later(self, name: str, values: Reference) -> None:
         self.tracer.statistics.append((f"{self.node.name}.{name}", values))
@@ -148,8 +158,8 @@ class Site:
     def random_stream(self) -> tuple[Reference, int]:
         # A copy, so that backward sees the state that forward saw.
         self.tracer.random_layers += 1
-        state = self.plan.buffer(2, self.tracer.model.random_state.dtype)
-        self.plan.before(1).call(copying.copy, self.tracer.model.random_state, state, 2)
+        state = self.plan.buffer(2, np.int64)
+        self.plan.before(1).call(copying.copy, self.tracer.random_state(), state, 2)
         return state, self.tracer.random_layers
 
     def branch(self, name: str, x: Tensor) -> tuple[Tensor, Backward]:

@@ -65,7 +65,7 @@ def training_program(layers, input_shape, batch=6):
 
 def planned(program):
     """The (layer, pass, algorithm, kernel body) of everything in a plan."""
-    return {(*call.label, body) for _, call in program.calls() for body in call.bodies}
+    return {(*call.label, body) for _, call in program.plan.calls() for body in call.bodies}
 
 
 def kernels_of(layers, input_shape, batch=6):

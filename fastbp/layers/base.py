@@ -28,7 +28,6 @@ class Parameter:
     shape: Shape
     initial: Callable[[np.random.Generator], np.ndarray | float]
     learned: bool = True  # or else a running statistic
-    stands_for: int = 0  # the size of the real array, if that lies outside the model
 
     @staticmethod
     def uniform(shape: Shape, fan_in: int) -> Parameter:

@@ -78,12 +78,13 @@ class BatchNorm(Layer):
         def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
             zeros = np.zeros(channels, plan.dtype)
             pull, dx = PerChannel(affine.centre, zeros, zeros), plan.tensor(x.shape)
-            if not site.frozen:
+            learned = [site.gradient(name) for name in ("weight", "bias")]
+            if from_batch or any(learned):
                 shares, block = Shares(plan, 2 * channels, np.float64), plan.pixels(x, least=batch_norm.BLOCK_ROWS)
                 pointers = block.of(delta), block.of(x), affine.centre, shares.own
                 block.call(batch_norm.gradient_sums, *pointers, block.count, channels, block.resumed)
                 pull = PerChannel(affine.centre, plan.buffer(channels), plan.buffer(channels))
-                gradients = (site.gradient(name) or null(plan.dtype) for name in ("weight", "bias"))
+                gradients = (gradient or null(plan.dtype) for gradient in learned)
                 sums, per_row = batch_norm.Sums(shares.data, shares.stride, block.parts), from_batch / rows
                 plan.split(1).call(batch_norm.settle_gradients, sums, rescale, per_row, pull, *gradients, channels)
             if gate:

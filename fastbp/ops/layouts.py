@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fastbp.ops.arrays import Shape
-from fastbp.passes.transposing import reverse_axes, transpose_samples
+from fastbp.passes.transposing import filters_first, filters_last, transpose_samples
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
 
@@ -44,11 +44,11 @@ class Layout:
             transpose_samples(plan, tensor, tensor.pixels, images)
 
     def read_filters(self, plan: Plan, w: Reference, shape: Shape) -> Reference:
-        return reverse_axes(plan, w, (shape[3], shape[2], shape[0] * shape[1])) if self.channels_first else w
+        return filters_last(plan, w, shape) if self.channels_first else w
 
     def write_filters(self, plan: Plan, w: Reference, shape: Shape, compute: Callable[[Reference], object]) -> None:
         """As `write`."""
         filters = plan.buffer(math.prod(shape)) if self.channels_first else w
         compute(filters)
         if self.channels_first:
-            reverse_axes(plan, filters, (shape[0] * shape[1], shape[2], shape[3]), w)
+            filters_first(plan, filters, shape, w)

@@ -1,5 +1,7 @@
 """Changes of layout, for batches and for weights."""
 
+import math
+
 from fastbp.kernels.transposing import STRIP, Stack, transpose
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
@@ -31,10 +33,8 @@ def _transpose_in_pieces(plan: Plan, source: Stack, target: Stack, count: int, r
     block.call(transpose, source, target, count, *sizes, moved=moved)
 
 
-def reverse_axes(plan: Plan, source: Reference, shape: tuple[int, int, int], out: Reference | None = None) -> Reference:
-    """(a, b, c) → (c, b, a): weights from (out, in, taps) to (taps, in, out), or back."""
-    a, b, c = shape
-    out = out or plan.buffer(a * b * c)
+def _reverse_axes(plan: Plan, source: Reference, a: int, b: int, c: int, out: Reference) -> None:
+    """(a, b, c) → (c, b, a)"""
     if a == 1 or c == 1:  # a plain matrix
         a, b, c = (b, 1, c) if a == 1 else (a, 1, b)
     if b < STRIP:
@@ -43,4 +43,15 @@ def reverse_axes(plan: Plan, source: Reference, shape: tuple[int, int, int], out
         block = plan.split(b)
         stacks = Stack(source + block.first * c, c, b * c), Stack(out + block.first * a, a, b * a)
         block.call(transpose, *stacks, block.count, a, c, moved=2 * a * b * c)
+
+
+def filters_last(plan: Plan, w: Reference, shape: tuple[int, ...]) -> Reference:
+    """Filters of (out, in, …) as (…, in, out), which is `shape`."""
+    out = plan.buffer(math.prod(shape))
+    _reverse_axes(plan, w, shape[-1], shape[-2], math.prod(shape[:-2]), out)
     return out
+
+
+def filters_first(plan: Plan, w: Reference, shape: tuple[int, ...], out: Reference) -> None:
+    """The opposite of `filters_last`."""
+    _reverse_axes(plan, w, math.prod(shape[:-2]), shape[-2], shape[-1], out)

@@ -113,15 +113,13 @@ class Block:
 
 
 class Plan:
-    """If it `keeps_weights`, they are prepared in a section "weights", which need only run again once they change."""
-
-    def __init__(self, batch: int, dtype: DTypeLike, parts: int, keeps_weights: bool = False) -> None:
-        self.batch, self.dtype, self.parts, self.keeps_weights = batch, np.dtype(dtype), parts, keeps_weights
+    def __init__(self, batch: int, dtype: DTypeLike, parts: int) -> None:
+        self.batch, self.dtype, self.parts, self.keeps_weights = batch, np.dtype(dtype), parts, False
         self.label = Label()
         self.inputs: dict[str, int] = {}
         self.faults: list[str] = []
         self.deliveries: list[Delivery] = []
-        self.sections: dict[str, list[Phase]] = {"weights": []} if keeps_weights else {}
+        self.sections: dict[str, list[Phase]] = {}
         # Unless the samples share out evenly, each call splits its rows instead, in a phase of its own.
         self.by_samples = -(-batch // parts) * parts <= 1.13 * batch
         self.section("main")
@@ -130,6 +128,25 @@ class Plan:
         """Starts a run of phases that is called by itself. What it leaves for other sections stays untouched."""
         self._phases = self.sections[name] = []
         self._open_phase()
+
+    def keep_weights(self) -> None:
+        """Makes a section "weights" of the calls so far, and of all that prepare weights from now on.
+
+        It need only run again once the weights change.
+        """
+        self.sections, self.keeps_weights = {"weights": self._phases}, True
+        self.section("main")
+
+    def calls(self, section: str = "main") -> Iterator[tuple[Loop, Call]]:
+        for phase in self.sections[section]:
+            if not isinstance(phase, PythonCall):
+                yield from ((loop, call) for loop in phase for call in loop.calls)
+
+    def pointers_used(self, section: str) -> set[str]:
+        """The names of the `external` pointers that a section's calls are given."""
+        bases = [word.base for _, call in self.calls(section) for word in call.words if isinstance(word, Reference)]
+        used = {term for base in bases if isinstance(base, Affine) for term in base.terms}
+        return {name for name, term in self.inputs.items() if term in used}
 
     def input(self, name: str) -> Affine:
         """A number that is given with each run."""

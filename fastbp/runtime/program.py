@@ -5,19 +5,19 @@ import ctypes
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fastbp.runtime import layout, runner
 from fastbp.runtime.compiler import entry_address, flatten
-from fastbp.runtime.plan import Call, Loop, Plan, PythonCall
+from fastbp.runtime.plan import Loop, Plan, PythonCall
 from fastbp.runtime.pool import Launcher, as_word
-from fastbp.runtime.symbols import VARIABLES, WORKSPACE, Affine, Buffer, Reference, Tensor, address, variable
+from fastbp.runtime.symbols import WORKSPACE, Affine, Buffer, Reference, Tensor, address, variable
 
 INDEX = np.dtype(np.int64)
-NO_WORDS = np.empty(0, INDEX)
+NO_WORDS, NO_MEMORY = np.empty(0, INDEX), np.empty(0, np.uint8)
 
 
 def _work_as(frame: int, worker: int) -> None:
@@ -41,12 +41,12 @@ class Stopped(Exception):
 class Workspace:
     """The memory that programs run in. It grows to the largest, and serves one run at a time."""
 
-    def __init__(self) -> None:
-        self.memory, self.address, self.size = np.empty(0, np.uint8), 0, 0
+    def __init__(self, memory: np.ndarray = NO_MEMORY) -> None:
+        self.memory, self.address, self.size = memory, address(memory), len(memory)
 
     def reserve(self, size: int) -> None:
         if size > self.size:
-            self.size, self.memory = 0, np.empty(0, np.uint8)  # the old block goes before the new one comes
+            self.size, self.memory = 0, NO_MEMORY  # the old block goes before the new one comes
             self.memory = layout.aligned_zeros(size, np.dtype(np.uint8))
             self.address, self.size = address(self.memory), size
 
@@ -104,7 +104,6 @@ class Program:
         self.plan = plan
         self._homes = layout.bypass_deliveries(plan)
         self._offsets, self.workspace_size = layout.place(plan, self._homes)
-        assert max(plan.inputs.values(), default=0) < VARIABLES
         self._sections: dict[str, list[Segment | PythonCall]] = {}
 
     def _resolve(self, word: Any) -> Affine:
@@ -124,11 +123,6 @@ class Program:
                 segments += run if in_python else [Segment(run, self.plan, self._resolve)]
             self._sections[section] = segments
         return self._sections[section]
-
-    def calls(self, section: str = "main") -> Iterator[tuple[Loop, Call]]:
-        for phase in self.plan.sections[section]:
-            if not isinstance(phase, PythonCall):
-                yield from ((loop, call) for loop in phase for call in loop.calls)
 
     def view(self, workspace: Workspace, tensor: Tensor) -> np.ndarray:
         """A tensor that is persistent, or that a Python call was given."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from numba import njit, prange
 
 from fastbp.runtime.compiler import OPTIONS, kernel
-from fastbp.runtime.symbols import COUNT, FRAME, PART, RESUMED, SPAN, START, STEP, VARIABLES, WORKSPACE
+from fastbp.runtime.symbols import COUNT, FRAME, PART, RESUMED, SPAN, START, STEP, WORKSPACE
 from fastbp.simd.bridge import Index, Pointer, formula
 from fastbp.simd.memory import address_of, is_null, local
 from fastbp.simd.system import (
@@ -160,7 +160,7 @@ def run_part(tables: Tables, phase: int, part: int, variables: Pointer, argument
 def work(run: Run, tables: Tables) -> None:
     """Runs the phases `run.steps` times, or until a kernel has reported a fault."""
     frame, parts = run.frame, run.parts
-    variables, arguments = local(VARIABLES, frame), local(MAX_WORDS, frame)
+    variables, arguments = local(WORKSPACE + tables.input_count, frame), local(MAX_WORDS, frame)
     variables[FRAME] = address_of(frame)
     for index in range(tables.input_count):
         variables[WORKSPACE + index] = frame[CLAIMS + parts * LINE + index]

@@ -13,7 +13,6 @@ from fastbp.simd.bridge import Index
 
 # The runner's variables. Those from WORKSPACE on come with each run.
 START, COUNT, SPAN, RESUMED, PART, STEP, FRAME, WORKSPACE, FIRST_INPUT = range(9)
-VARIABLES = 256
 
 _AFTER_HEADER = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 

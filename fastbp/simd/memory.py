@@ -268,7 +268,7 @@ def transposed(square: Vector) -> Vector:
 
 @formula
 def local(size: Index, like: Pointer) -> Pointer:
-    """Room on the kernel's stack for `size` numbers; the size must fold to a constant."""
+    """Room on the kernel's stack for `size` numbers. In a loop, each turn would take more."""
     builder = BUILDER.get()
     room = builder.alloca(element_type(like.dtype), size=as_index(size))
     room.align = 64

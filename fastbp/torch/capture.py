@@ -4,14 +4,13 @@ import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.fx import GraphModule, Node
 
 import fastbp as fb
-from fastbp.torch.compiled import blank_network
 from fastbp.torch.nodes import example, name_of
 from fastbp.torch.partition import Partition, assemble
-from fastbp.torch.tensors import read_parameter
 
 
 class Placement(NamedTuple):
@@ -68,6 +67,12 @@ def explain(model: Callable[..., Any], *example_inputs: Any) -> Explanation:
     return explanation
 
 
+def _as_weight(parameter: torch.Tensor) -> np.ndarray:
+    """(out, in, …) → (…, in, out)"""
+    array = parameter.numpy(force=True)
+    return array if array.ndim == 1 else np.moveaxis(array, (0, 1), (-1, -2))
+
+
 def from_torch(module: torch.nn.Module, example_input: torch.Tensor) -> fb.Network:
     """A network with the module's layers and weights, which takes and gives channels last.
 
@@ -87,14 +92,13 @@ def from_torch(module: torch.nn.Module, example_input: torch.Tensor) -> fb.Netwo
         )
         for run in partition.runs if not problems else ():
             tensors: dict[str, Node] = {}
-            net = blank_network(run, assemble(run.units, tensors))
+            net = fb.Network.blank(assemble(run.units, tensors), run.input_shape, run.dtype)
             outputs = graph.graph.output_node().all_input_nodes
             is_whole = given.get(run.units[0].source) is batch and outputs == [run.units[-1].node]
             if is_whole and all(node in given for node in tensors.values()):
                 if len(set(tensors.values())) < len(tensors):
                     problems.append("a weight that two layers share")
-                for name, node in tensors.items():
-                    read_parameter(given[node], net.engine.model.slots[name].view(net.engine.model.values))
+                net.load_state_dict({name: _as_weight(given[node]) for name, node in tensors.items()})
                 net.engine.model.random_state[0] = int(torch.initial_seed() % 2**62)
                 networks.append(net)
 

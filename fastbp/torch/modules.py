@@ -13,7 +13,6 @@ from fastbp.layers.activations import BY_NAME
 from fastbp.layers.base import Shape
 from fastbp.layers.pooling import average_corrections
 from fastbp.model import Node
-from fastbp.torch.tensors import to_parameter
 
 
 class Residual(nn.Module):
@@ -125,6 +124,11 @@ def _modules(node: Node, shape: Shape, chain: Callable[[list[Node], Shape], nn.M
     raise ValueError(f"layer {node.title} has no counterpart in PyTorch")
 
 
+def _as_parameter(weight: np.ndarray) -> torch.Tensor:
+    """(…, in, out) → (out, in, …)"""
+    return torch.from_numpy(weight if weight.ndim == 1 else np.moveaxis(weight, (-1, -2), (0, 1)))
+
+
 def to_torch(net: fb.Network) -> nn.Sequential:
     """A module with copies of the weights, which takes and gives channels first. It is in evaluation mode."""
     state, frozen = net.state_dict(), net.frozen
@@ -135,7 +139,7 @@ def to_torch(net: fb.Network) -> nn.Sequential:
             modules.append(_in_order(*_modules(node, shape, chain)).to(getattr(torch, net.dtype.name)))
             for key in node.parameters:
                 owner = next(module for module in modules[-1].modules() if hasattr(module, key))
-                getattr(owner, key).detach().copy_(to_parameter(state[f"{node.name}.{key}"]))
+                getattr(owner, key).detach().copy_(_as_parameter(state[f"{node.name}.{key}"]))
             if node.parameters and node.name in frozen:
                 modules[-1].requires_grad_(False)
             shape = node.output_shape

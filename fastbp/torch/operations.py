@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx import Node
 
 import fastbp as fb
@@ -97,6 +98,7 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Operation:
     require(running_mean is not None, "it keeps no running statistics")
+    require(all(example(t).is_contiguous() for t in (running_mean, running_var)), "its statistics are strided")
     require((weight is None) == (bias is None), "it has a weight but no bias")
     layer = (fb.BatchNorm if training else _RunningBatchNorm)(eps, momentum, weight is not None)
     tensors = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
@@ -244,8 +246,8 @@ def _reshape(node: Node) -> Operation:
 
 
 def _check_tensor(tensor: Any, dtype: torch.dtype) -> None:
-    is_on_cpu = isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu"
-    require(is_on_cpu and tensor.layout == torch.strided, "it is not on dense CPU tensors")
+    is_plain = isinstance(tensor, FakeTensor) and not tensor.is_neg()  # or its memory may not hold its values
+    require(is_plain and tensor.is_cpu and tensor.layout == torch.strided, "it is not on plain, dense CPU tensors")
     require(tensor.dtype == dtype and dtype in (torch.float32, torch.float64), "it is not all float32 or all float64")
 
 

@@ -4,17 +4,15 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Graph, Node
 
-from fastbp.layers.base import Layer
+from fastbp.layers.base import Layer, Shape
 from fastbp.layers.linear import Dense
-from fastbp.runtime.symbols import VARIABLES
-from fastbp.torch.linear import BorrowingDense
+from fastbp.torch.linear import TransposedDense
 from fastbp.torch.nodes import example, is_in_place, name_of
 from fastbp.torch.operations import FIRST, Operation, Unsupported, read, require
-
-MOST_BORROWED = (VARIABLES - 32) // 2  # each takes two of a run's inputs
 
 
 @dataclass
@@ -41,11 +39,21 @@ class Run:
     def nodes(self) -> list[Node]:
         return [node for unit in self.units for node in unit.nodes]
 
+    @property
+    def input_shape(self) -> Shape:
+        """Of one sample, with the channels last."""
+        shape = tuple(example(self.units[0].source).shape[1:])
+        return (*shape[1:], shape[0]) if self.input_channels == FIRST else shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float32 if example(self.units[0].source).dtype == torch.float32 else np.float64)
+
 
 def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "", borrow: bool = False) -> list[Layer]:
     """The units' layers. `tensors` gets the node of each of their arrays, by its name in the network.
 
-    With `borrow`, dense layers leave their weights in PyTorch's memory.
+    With `borrow`, dense layers take their weights in PyTorch's layout.
     """
     layers: list[Layer] = []
     for unit in units:
@@ -55,8 +63,8 @@ def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "", borr
             names = layer(*[[]] * len(unit.branches)).branches()
             branches = zip(names, unit.branches, strict=True)
             layer = layer(*(assemble(branch, tensors, f"{position}.{name}.", borrow) for name, branch in branches))
-        if borrow and isinstance(layer, Dense) and len(tensors) < MOST_BORROWED:
-            layer = BorrowingDense(layer.units, layer.bias, f"{position}.weight")
+        if borrow and isinstance(layer, Dense):
+            layer = TransposedDense(layer.units, layer.bias)
         if layer:
             layers.append(layer)
             tensors.update({f"{position}.{key}": node for key, node in unit.operation.tensors.items() if node})

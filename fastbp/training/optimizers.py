@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fastbp.checks import flag, real_number
+from fastbp.engine import parts_for
 from fastbp.gradient_guard import explain, guard_gradients, stretches
 from fastbp.kernels import copying, updates
 from fastbp.model import Model, checked_arrays
@@ -22,6 +23,8 @@ from fastbp.runtime.plan import STEP, Block, Label, Plan
 from fastbp.runtime.program import Program, Stopped
 from fastbp.runtime.symbols import Reference, address, null, reference
 from fastbp.training.optimizer_state import OptimizerState
+
+UPDATE_WORK = 16  # updating a weight takes about as long as this many multiply-adds
 
 Schedule = Callable[[int], float]
 Moment = Callable[[str, Any], Reference]  # by name; null unless the second argument is true
@@ -109,7 +112,7 @@ class Optimizer(Part):
                 if engine.with_gradients is not names:
                     names = tuple(name for name in names if name in engine.with_gradients)
             key, rates = self.prepare(net, names, 1)
-            parts = engine.parts(model.learned_size * 16 / max(model.work, 1))
+            parts = parts_for(UPDATE_WORK * model.learned_size, engine.threads)
 
             def build() -> Program:
                 plan = Plan(1, model.dtype, parts)
