@@ -19,7 +19,7 @@ class Predictor:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._workspace, self._pace = engine, Workspace(), Pace(engine)
         self._prepared: tuple[Program, int] | None = None  # whose weights, of which revision, are in the workspace
-        self._last: tuple[Any, Callable[[int, int], None]] | None = None  # for more inputs of one form
+        self._last: tuple[Any, Callable[..., None]] | None = None  # for more inputs of one form
 
     def predict(self, x: Any) -> np.ndarray:
         engine, model = self._engine, self._engine.model
@@ -27,7 +27,7 @@ class Predictor:
             form = type(x) is np.ndarray and (x.shape, x.strides, x.dtype, engine.revision, get_num_threads())
             if self._last and form == self._last[0]:
                 outputs = np.empty((len(x), *model.output_shape), model.dtype)
-                self._last[1](address(x), address(outputs))
+                self._last[1](self._workspace.address, address(x), address(outputs))
                 return outputs
             self._last, rows = None, input_rows(x, model.input_shape)
             outputs, held = np.empty((len(rows), *model.output_shape), model.dtype), math.prod(model.input_shape)
@@ -37,7 +37,7 @@ class Predictor:
                 self._program(batch, rows.in_place_type).run(self._workspace, inputs, steps=steps)
             if form and rows.values is x and rows.in_place_type and 0 < len(rows) <= engine.inference_rows:
                 program = self._program(len(rows), rows.in_place_type)
-                self._last = form, program.binding(self._workspace, {}, "x", "outputs")
+                self._last = (form, program.caller(["x", "outputs"])) if program.is_compiled else None
         return outputs
 
     def _program(self, batch: int, source_type: str | None) -> Program:

@@ -105,8 +105,8 @@ def profile(trainer: Trainer, x: ArrayLike, y: ArrayLike, seconds: float = 0.5) 
     steps, optimizer.lr = Steps(net, trainer.training_steps.loss, optimizer), 0.0
     examples = Examples.checked(steps.net, steps.loss, x, y)
     steps.run(examples, 0, examples.size, 1)
-    program, plan = (built := steps.program(examples, examples.size)[0]), built.plan
-    segments = [segment for segment in program.segments() if isinstance(segment, Segment)]
+    program, _ = steps.program(examples, examples.size)
+    plan, segments = program.plan, [segment for segment in program.segments() if isinstance(segment, Segment)]
     samples, walls, first_tick, start = [], list[float](), limits.read_clock(), time.perf_counter()
     while len(walls) < 3 or time.perf_counter() - start < seconds:
         ticks = {segment: np.zeros((plan.parts, len(segment.calls)), np.int64) for segment in segments}
@@ -116,7 +116,7 @@ def profile(trainer: Trainer, x: ArrayLike, y: ArrayLike, seconds: float = 0.5) 
         samples.append(np.concatenate([counts.mean(axis=0) for counts in ticks.values()]))
     tick_seconds = (time.perf_counter() - start) / (limits.read_clock() - first_tick)
     totals: defaultdict[tuple, np.ndarray] = defaultdict(lambda: np.zeros(3))
-    for (loop, call), median in zip(program.plan.calls(), np.median(samples, axis=0), strict=True):
+    for (loop, call), median in zip(plan.calls(), np.median(samples, axis=0), strict=True):
         totals[*call.label, call.bodies] += median * tick_seconds, call.flops, _bytes(plan, loop, call)
     entries = [Entry(*key, *values.tolist()) for key, values in totals.items()]
     return Profile(entries, statistics.median(walls), *_limits(plan.dtype, plan.parts))

@@ -1,10 +1,12 @@
+import ctypes
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
 import fastbp as fb
 from fastbp import engine
-from fastbp.runtime.program import Program
+from fastbp.runtime.program import Program, Segment
 
 settings.register_profile(
     "fastbp", deadline=None, derandomize=True, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -15,15 +17,20 @@ settings.load_profile("fastbp")
 @pytest.fixture(autouse=True)
 def hostile_runtime(monkeypatch):
     """Every run starts on a workspace full of NaN, and even tiny jobs are split three ways."""
-    launch = Program.launch
+    segments, launch = Program.segments, Segment.launch
 
-    def poisoned_launch(program, workspace, inputs, section="main", **options):
-        workspace.reserve(program.workspace_size)
+    def marked_segments(program, section="main"):
+        found = segments(program, section)
         if section == next(iter(program.plan.sections)):  # the later ones build on what it leaves
-            workspace.memory[: program.workspace_size] = 0xFF
-        launch(program, workspace, inputs, section, **options)
+            found[0].poisoned_bytes = program.workspace_size
+        return found
 
-    monkeypatch.setattr(Program, "launch", poisoned_launch)
+    def poisoned_launch(segment, inputs, options=None):
+        ctypes.memset(inputs[0], 0xFF, getattr(segment, "poisoned_bytes", 0))
+        launch(segment, inputs, options)
+
+    monkeypatch.setattr(Program, "segments", marked_segments)
+    monkeypatch.setattr(Segment, "launch", poisoned_launch)
     monkeypatch.setattr(engine, "PART_WORK", 1)
     fb.set_num_threads(3)
 

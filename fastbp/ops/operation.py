@@ -59,8 +59,9 @@ def planned(trace: Callable[..., None], arrays: int, dtype: np.dtype, batch: int
         return None
     plan = Plan(batch, dtype, parts_for(batch * work))
     trace(plan, *(plan.external(str(index)) for index in range(arrays)))
-    launch = Program(plan).launch
-    return lambda pointers: launch(this_thread.workspace, pointers)
+    program = Program(plan)
+    call, size = program.caller(list(plan.inputs)), program.workspace_size
+    return lambda pointers: call(this_thread.workspace.reserve(size), *pointers)
 
 
 def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants: Any, parts: int) -> Run:

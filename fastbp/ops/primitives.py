@@ -136,9 +136,7 @@ def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Operation
     run = launched(sums.parallel_channel_sums, [FLOAT64, dtype, dtype], sizes, parts=parts)
 
     def with_totals(addresses: list[int]) -> None:
-        workspace = this_thread.workspace
-        workspace.reserve(parts * sizes.stride * FLOAT64.itemsize)
-        run([workspace.address, *addresses])
+        run([this_thread.workspace.reserve(parts * sizes.stride * FLOAT64.itemsize), *addresses])
 
     return Operation(with_totals, dtype, [(channels,)])
 

@@ -3,9 +3,10 @@
 import array
 import ctypes
 import itertools
+import operator
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,14 +42,16 @@ class Stopped(Exception):
 class Workspace:
     """The memory that programs run in. It grows to the largest, and serves one run at a time."""
 
-    def __init__(self, memory: np.ndarray = NO_MEMORY) -> None:
-        self.memory, self.address, self.size = memory, address(memory), len(memory)
+    def __init__(self) -> None:
+        self.memory, self.address, self.size = NO_MEMORY, 0, 0
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int) -> int:
+        """Returns the address of at least this many bytes."""
         if size > self.size:
             self.size, self.memory = 0, NO_MEMORY  # the old block goes before the new one comes
             self.memory = layout.aligned_zeros(size, np.dtype(np.uint8))
             self.address, self.size = address(self.memory), size
+        return self.address
 
 
 class _ThisThread(threading.local):
@@ -63,7 +66,8 @@ class Segment:
     """Phases that run in one launch."""
 
     def __init__(self, phases: list[list[Loop]], plan: Plan, resolve: Callable[[Any], Affine]) -> None:
-        self.parts, self.calls = plan.parts, [call for phase in phases for loop in phase for call in loop.calls]
+        self.calls = [call for phase in phases for loop in phase for call in loop.calls]
+        self._parts, self._faults = plan.parts, plan.faults
         loops, calls, terms, words = [], [], [], []  # type: ignore[var-annotated]
         for loop in itertools.chain(*phases):
             sharing = loop.items, loop.grain, loop.chunk, loop.parts.start, len(loop.parts)
@@ -81,20 +85,20 @@ class Segment:
         counts = len(phases), len(calls), 1 + len(plan.inputs)
         tables = runner.Tables(*counts, *self._arrays, runner.YIELD_ADDRESS)  # type: ignore[call-arg]
         leaves: list[Any] = []
-        description = flatten((runner.Run(NO_WORDS, self.parts, 0, 0, 0, 1, NO_WORDS), tables), leaves)
-        self._frame = array.array("q", [0]) * (runner.CLAIMS + self.parts * runner.LINE)
+        description = flatten((runner.Run(NO_WORDS, plan.parts, 0, 0, 0, 1, NO_WORDS), tables), leaves)
+        self._frame = array.array("q", [0]) * (runner.CLAIMS + plan.parts * runner.LINE)
         self._frame[: len(leaves)] = array.array("q", map(as_word, leaves))
         self._frame[runner.WORK_ADDRESS], self._frame[runner.TICKS] = entry_address(runner.work, description), 0
 
-    def launch(self, workspace: int, inputs: list[int], first_step: int, steps: int, ticks: int) -> array.array:
-        """Returns the run's frame."""
-        frame = self._frame[:]
-        frame.fromlist([workspace, *inputs])
+    def launch(self, inputs: Sequence[int], options: tuple[int, int, int] | None = None) -> None:
+        """`inputs` start with the workspace's address. `options` are the first step, the steps and the ticks."""
+        frame = self._frame + array.array("q", inputs)
         frame[0] = words = frame.buffer_info()[0]
-        if first_step or steps > 1 or ticks:
-            frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = first_step, steps, ticks
-        _run_workers(words, self.parts)
-        return frame
+        if options:
+            frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = options
+        _run_workers(words, self._parts)
+        if code := frame[runner.FAULT]:
+            raise Stopped(self._faults[code - 1], frame[runner.FAULT + 1])
 
 
 class Program:
@@ -121,7 +125,7 @@ class Program:
             for in_python, group in itertools.groupby(phases, lambda phase: isinstance(phase, PythonCall)):
                 run = list(group)
                 segments += run if in_python else [Segment(run, self.plan, self._resolve)]
-            self._sections[section] = segments
+            self._sections[section] = segments or [Segment([], self.plan, self._resolve)]
         return self._sections[section]
 
     def view(self, workspace: Workspace, tensor: Tensor) -> np.ndarray:
@@ -129,44 +133,38 @@ class Program:
         start, dtype = self._resolve(tensor.data).constant, tensor.data.dtype
         return np.ndarray((self.plan.batch, *tensor.shape), dtype, workspace.memory, start)
 
-    def binding(self, workspace: Workspace, inputs: Mapping[str, int], *names: str) -> Callable[[int, int], None]:
-        """A faster `run` of one step, as a function of the two inputs that change. It serves one thread at a time."""
-        values = [inputs.get(name, 0) for name in self.plan.inputs]
-        first, second = map(list(self.plan.inputs).index, names)
+    @property
+    def is_compiled(self) -> bool:
+        """Whether it never leaves compiled code."""
+        return not any(isinstance(phase, PythonCall) for section in self.plan.sections.values() for phase in section)
 
-        def run(one: int, other: int) -> None:
-            values[first], values[second] = one, other
-            self.launch(workspace, values)
+    def caller(self, names: Sequence[str], section: str = "main") -> Callable[..., None]:
+        """A faster `run` of one step, if it `is_compiled`: a function of the workspace's address and these inputs."""
+        places = {name: place for place, name in enumerate(names, 2)}
+        arrange = operator.itemgetter(1, *(places.get(name, 0) for name in self.plan.inputs), 0)
+        (segment,) = self.segments(section)
+        assert isinstance(segment, Segment)
+        return lambda *values: segment.launch(arrange((0, *values)))
 
-        return run
-
-    def run(self, workspace: Workspace, inputs: Mapping[str, int], section: str = "main", **options: Any) -> None:
-        """As `launch`, with the inputs by name. Those left out are 0."""
-        self.launch(workspace, [inputs.get(name, 0) for name in self.plan.inputs], section, **options)
-
-    def launch(
+    def run(
         self,
         workspace: Workspace,
-        inputs: list[int],
+        inputs: Mapping[str, int],
         section: str = "main",
         steps: int = 1,
         context: Any = None,
         ticks: Mapping[Segment, np.ndarray] | None = None,
     ) -> None:
-        """Runs a section `steps` times. `inputs` holds numbers and addresses, whose arrays the caller keeps alive."""
-        if self.workspace_size > workspace.size:
-            workspace.reserve(self.workspace_size)
-        segments = self._sections.get(section) or self.segments(section)
+        """Runs a section `steps` times. Inputs left out are 0. The caller keeps alive the arrays that they point to."""
+        values = [workspace.reserve(self.workspace_size), *[inputs.get(name, 0) for name in self.plan.inputs]]
+        segments = self.segments(section)
         at_once = 1 if len(segments) > 1 else steps
         for step in range(0, steps, at_once):
             for segment in segments:
                 if isinstance(segment, PythonCall):
                     segment.function(context, step, *(self.view(workspace, tensor) for tensor in segment.tensors))
-                    continue
-                clock = address(ticks[segment]) if ticks else 0
-                frame = segment.launch(workspace.address, inputs, step, at_once, clock)
-                if code := frame[runner.FAULT]:
-                    raise Stopped(self.plan.faults[code - 1], frame[runner.FAULT + 1])
+                else:
+                    segment.launch(values, (step, at_once, address(ticks[segment]) if ticks else 0))
 
 
 class Recent:

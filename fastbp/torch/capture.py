@@ -85,19 +85,20 @@ def from_torch(module: torch.nn.Module, example_input: torch.Tensor) -> fb.Netwo
 
     def see(graph: GraphModule, values: list[Any]) -> None:
         graphs.append(graph)
-        partition = Partition(graph.graph)
+        partition = Partition(graph.graph, converts=True)
         given = dict(zip(graph.graph.find_nodes(op="placeholder"), values, strict=True))
         problems.extend(
             f"{name_of(n)}, because {why}" for n, why in partition.reasons.items() if not _is_bookkeeping(n)
         )
         for run in partition.runs if not problems else ():
             tensors: dict[str, Node] = {}
-            net = fb.Network.blank(assemble(run.units, tensors), run.input_shape, run.dtype)
+            layers = assemble(run.units, tensors)
             outputs = graph.graph.output_node().all_input_nodes
             is_whole = given.get(run.units[0].source) is batch and outputs == [run.units[-1].node]
             if is_whole and all(node in given for node in tensors.values()):
                 if len(set(tensors.values())) < len(tensors):
                     problems.append("a weight that two layers share")
+                net = fb.Network.blank(layers, run.sample_shape(batch.shape), run.dtype)
                 net.load_state_dict({name: _as_weight(given[node]) for name, node in tensors.items()})
                 net.engine.model.random_state[0] = int(torch.initial_seed() % 2**62)
                 networks.append(net)

@@ -27,6 +27,6 @@ def backend(module: GraphModule, example_inputs: Any) -> Callable[..., Any]:
 
 def _as_function(kernel: Kernel) -> Callable[..., torch.Tensor]:
     def run_on_fastbp(*tensors: torch.Tensor) -> torch.Tensor:
-        return kernel.run(*tensors)
+        return kernel.apply(*tensors)
 
     return run_on_fastbp

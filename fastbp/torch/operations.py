@@ -1,7 +1,6 @@
 """Reads one node of a TorchDynamo graph as a fastbp layer. Each rule has the signature of PyTorch's function."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +32,7 @@ class Operation:
     channels: str | None = None  # None if any layout will do
     tensors: dict[str, Node | None] = field(default_factory=dict)
     is_view: bool = False  # PyTorch may give back its input's memory
+    if_last: Layer | None = None  # takes the place of `layer` where the channels are last
 
 
 def require(condition: Any, reason: str) -> None:
@@ -40,8 +40,9 @@ def require(condition: Any, reason: str) -> None:
         raise Unsupported(reason)
 
 
-def is_fixed(*sizes: Any) -> bool:
-    return all(isinstance(size, int) for size in sizes)
+def _fixed(sizes: Sequence[Any]) -> tuple[int, ...]:
+    require(all(isinstance(size, int) for size in sizes), "its settings depend on a size that varies")
+    return tuple(sizes)
 
 
 def _sizes(value: Any) -> Any:
@@ -151,7 +152,7 @@ def _adaptive_pool(kind: type[fb.AvgPool2d]) -> Callable[..., Operation]:
     def rule(input: Node, output_size: Any) -> Operation:
         _spatial(input, kind.axes)
         sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * kind.axes
-        pairs = [(size, out or size) for size, out in zip(example(input).shape[2:], sizes, strict=True)]
+        pairs = [(size, out or size) for size, out in zip(_fixed(example(input).shape[2:]), sizes, strict=True)]
         require(not any(size % out for size, out in pairs), "its windows differ in size")
         return Operation([input], kind(tuple(size // out for size, out in pairs)), FIRST)
 
@@ -179,7 +180,7 @@ def _interpolate(
 ) -> Operation:
     old, wanted = example(input).shape[2:], size if scale_factor is None else scale_factor
     each = wanted if isinstance(wanted, tuple | list) else [wanted] * len(old)
-    factors = each if size is None else [new / before for new, before in zip(each, old, strict=True)]
+    factors = each if size is None else [new / before for new, before in zip(each, _fixed(old), strict=True)]
     require(len(old) in (1, 2) and not (align_corners or antialias), "it aligns corners, or smooths")
     require(not any(factor % 1 for factor in factors), "its factors are not whole")
     return Operation([input], fb.Upsample(tuple(map(int, factors)), mode), FIRST)
@@ -239,10 +240,10 @@ RESHAPES = ("flatten", "view", "reshape", "unflatten", "squeeze", "unsqueeze")
 
 def _reshape(node: Node) -> Operation:
     before, after = example(node.args[0]).shape, example(node).shape
-    require(len(after) > 1 and is_fixed(*before[1:], *after[1:]), "it changes the batch axis")
-    require(math.prod(before[1:]) == math.prod(after[1:]), "it changes the batch axis")
-    layer = fb.Reshape((*after[2:], after[1]), channels_first=True)
-    return Operation([node.args[0]], layer, FIRST, is_view=True)
+    require(len(after) > 1 and str(before[0]) == str(after[0]), "it changes the batch axis")
+    sample = (-1,) if len(after) == 2 else _fixed(after[1:])
+    layer = fb.Reshape((*sample[1:], sample[0]), channels_first=True)
+    return Operation([node.args[0]], layer, is_view=True, if_last=fb.Reshape(sample))
 
 
 def _check_tensor(tensor: Any, dtype: torch.dtype) -> None:
@@ -267,8 +268,7 @@ def read(node: Node) -> Operation:
     operation.tensors = {key: tensor for key, tensor in operation.tensors.items() if tensor is not None}
     for tensor in map(example, [*operation.inputs, *operation.tensors.values()]):
         _check_tensor(tensor, output.dtype)
-        sizes = tuple(tensor.shape[1:])
-        require(tensor.ndim and is_fixed(*sizes) and 0 not in sizes, "a size besides the batch's varies, or is 0")
+        require(tensor.ndim and "0" not in map(str, tensor.shape), "a tensor is empty, or a single number")
     for tensor in map(example, operation.inputs):
-        require(tensor.ndim > 1 and str(tensor.shape[0]) != "0", "it has no batch of samples")
+        require(tensor.ndim > 1, "it has no batch of samples")
     return operation

@@ -1,6 +1,8 @@
 """Finds the runs of a graph that are fastbp networks: one tensor in, one out, and branches that nest."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch.fx import Graph, Node
 
 from fastbp.layers.base import Layer, Shape
 from fastbp.layers.linear import Dense
+from fastbp.torch import layouts
 from fastbp.torch.linear import TransposedDense
 from fastbp.torch.nodes import example, is_in_place, name_of
 from fastbp.torch.operations import FIRST, Operation, Unsupported, read, require
@@ -39,11 +42,9 @@ class Run:
     def nodes(self) -> list[Node]:
         return [node for unit in self.units for node in unit.nodes]
 
-    @property
-    def input_shape(self) -> Shape:
-        """Of one sample, with the channels last."""
-        shape = tuple(example(self.units[0].source).shape[1:])
-        return (*shape[1:], shape[0]) if self.input_channels == FIRST else shape
+    def sample_shape(self, batch_shape: Shape) -> Shape:
+        """One sample of an input, with the channels last."""
+        return (*batch_shape[2:], batch_shape[1]) if self.input_channels == FIRST else tuple(batch_shape[1:])
 
     @property
     def dtype(self) -> np.dtype:
@@ -84,30 +85,51 @@ def _forget_sizes(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
-class Partition:
-    """`runs` are the networks. `reasons` tells why each other call stays in PyTorch."""
+def _has_side_effect(node: Node) -> bool:
+    is_counter = isinstance(example(node), torch.Tensor) and example(node).dtype == torch.int64  # batch norm's
+    return (is_in_place(node) or not node.users) and not is_counter
 
-    def __init__(self, graph: Graph) -> None:
+
+class Partition:
+    """`runs` are the networks. `reasons` tells why each other call stays in PyTorch.
+
+    If it `converts` a whole module, the channels are PyTorch's second axis unless an operation says otherwise.
+    """
+
+    def __init__(self, graph: Graph, converts: bool = False) -> None:
         _forget_sizes(graph)
         self.reasons: dict[Node, str] = {}
         self._units: dict[Node, Unit] = {}
-        self._channels: dict[Node, str] = {}
         self._era: dict[Node, int] = {}  # nothing moves past a call that changes a tensor or PyTorch's mode
-        era = 0
-        for node in (node for node in graph.nodes if node.op.startswith("call")):
+        calls, operations, era = [node for node in graph.nodes if node.op.startswith("call")], {}, 0
+        for node in calls:
+            with self._noting_refusal(node):
+                operations[node] = read(node)
+        self._channels = layouts.choose(operations, FIRST if converts else None)
+        for node in calls:
             self._era[node] = era
-            try:
-                self._units[node] = self._unit(node)
-            except Unsupported as reason:
-                self.reasons[node] = str(reason)
-                is_counter = isinstance(example(node), torch.Tensor) and example(node).dtype == torch.int64
-                era += (is_in_place(node) or not node.users) and not is_counter
-        self.runs: list[Run] = []
+            if node in operations:
+                with self._noting_refusal(node):
+                    self._units[node] = self._unit(node, operations[node])
+            era += node in self.reasons and _has_side_effect(node)
+        self.runs = list(self._runs_from_last(converts))[::-1]
+
+    @contextmanager
+    def _noting_refusal(self, node: Node) -> Iterator[None]:
+        try:
+            yield
+        except Unsupported as reason:
+            self.reasons[node] = str(reason)
+
+    def _runs_from_last(self, keeps_views: bool) -> Iterator[Run]:
         taken: set[Node] = set()
-        for node in reversed(self._units):
-            if node not in taken:
-                self.runs.insert(0, self._run_ending_at(node))
-                taken.update(self.runs[0].nodes)
+        for node in (node for node in reversed(self._units) if node not in taken):
+            run = self._run_ending_at(node)
+            taken.update(run.nodes)
+            if keeps_views or not all(unit.operation.is_view for unit in run.units):
+                yield run
+            else:
+                self.reasons |= dict.fromkeys(run.nodes, "it is a view, with nothing to compute")
 
     def _can_follow(self, earlier: Node, later: Node) -> bool:
         """Whether a run can go on from one call to the next."""
@@ -123,10 +145,13 @@ class Partition:
             spine.append(self._units[later].source)
         return spine
 
-    def _unit(self, node: Node) -> Unit:
-        operation = read(node)
-        first = operation.inputs[0]
-        self._channels[node] = operation.channels or self._channels.get(first, FIRST)
+    def _unit(self, node: Node, operation: Operation) -> Unit:
+        first, output, has_channels_first = operation.inputs[0], example(node), self._channels[node] == FIRST
+        # Later views rely on the strides that PyTorch would have given.
+        has_usual_strides = output.is_contiguous() or (has_channels_first and output.movedim(1, -1).is_contiguous())
+        require(has_usual_strides, "its output has unusual strides")
+        if operation.if_last and not has_channels_first:
+            operation.layer = operation.if_last
         if is_in_place(node):
             require(self._is_private(first), "it overwrites a tensor that something else may read")
         if operation.is_view:
@@ -146,8 +171,8 @@ class Partition:
         require(len(set(inside)) == len(inside), "its branches do not nest")
         require(all(set(n.users) <= set(inside) for n in inside[:-1]), "a tensor in its branches is used elsewhere")
         require(self._is_self_contained([unit]), "a tensor in its branches is used as a weight")
-        layouts = {self._channels[user] for user in fork.users if user in inside}
-        require(example(fork).ndim == 2 or len(layouts) == 1, "its branches differ in layout")
+        channel_axes = {self._channels[user] for user in fork.users if user in inside}
+        require(example(fork).ndim == 2 or len(channel_axes) == 1, "its branches differ in layout")
         return unit
 
     def _is_private(self, node: Node) -> bool:

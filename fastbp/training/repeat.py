@@ -25,9 +25,9 @@ class RepeatingSteps(Steps):
     def __init__(self, net: Network, loss: Loss, optimizer: Optimizer) -> None:
         super().__init__(net, loss, optimizer)
         self._state = optimizer.state(net)
-        self._last: tuple[Any, Callable[[int, int], None]] | None = None
+        self._last: tuple[Any, Callable[..., None]] | None = None
         self._numbers = array.array("d", (0, 0, 0))  # the loss, its weight and the learning rate
-        self._inputs = {"losses": self._numbers.buffer_info()[0], "rates": self._numbers.buffer_info()[0] + 16}
+        self._losses, self._rates = self._numbers.buffer_info()[0], self._numbers.buffer_info()[0] + 16
 
     def step(self, x: Any, y: Any, sample_weight: Any) -> float:
         if not (type(x) is type(y) is np.ndarray and sample_weight is None):
@@ -43,19 +43,19 @@ class RepeatingSteps(Steps):
             x_rows, y_rows = examples.x, examples.targets.y
             if x_rows.values is x and y_rows.values is y and x_rows.in_place_type and y_rows.in_place_type:
                 program = self.program(examples, len(x), steps=0)[0]
-                if len(program.segments()) == 1:
-                    self._last = self._form(x, y), program.binding(self.net.engine.workspace, self._inputs, "x", "y")
+                if program.is_compiled:
+                    self._last = self._form(x, y), program.caller(["x", "y", "losses", "rates"])
             return loss
 
     def _form(self, x: np.ndarray, y: np.ndarray) -> Any:
         plan = self.optimizer.revision, self._state.revision, get_num_threads(), self.net.engine.model.frozen
         return x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype, plan
 
-    def _repeat(self, run: Callable[[int, int], None], x: np.ndarray, y: np.ndarray) -> float:
+    def _repeat(self, run: Callable[..., None], x: np.ndarray, y: np.ndarray) -> float:
         engine = self.net.engine
         if self.loss.takes_logits:  # the other losses accept any targets of the right shape
             self.loss.check_targets(Rows(y, "y"), engine.model.output_shape)
         self._numbers[2] = self.optimizer.rate(self._state)
         engine.begin_step()
-        run(address(x), address(y))
+        run(engine.workspace.address, address(x), address(y), self._losses, self._rates)
         return self._numbers[0]

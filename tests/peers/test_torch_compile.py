@@ -1,12 +1,16 @@
 import copy
+import itertools
 
 import pytest
 
 from tests.helpers import assert_close, run_python
 
 torch = pytest.importorskip("torch")
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 from fastbp.torch import backend, explain  # noqa: E402
-from tests.peers.torch_models import Branchy, Broken, Mixed, signal  # noqa: E402
+from fastbp.torch.nodes import name_of  # noqa: E402
+from tests.peers.torch_models import Attention, Branchy, Broken, Mixed, signal  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 nn = torch.nn
@@ -81,6 +85,73 @@ def test_dense_weights_are_used_where_they_lie():
     model[2].weight.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def both_gradients(model, x, loss=torch.square, **options):
+    """Checks a pass through the compiled model against an eager one. Returns the compiled graph's calls."""
+    graphs, results = [], []
+
+    def noting_backend(graph, inputs):
+        graphs.append(graph)
+        return backend(graph, inputs)
+
+    for run in (torch.compile(model, backend=noting_backend, **options), model):
+        output = run(x.requires_grad_())
+        results.append([output, *torch.autograd.grad(loss(output).sum(), [x, *model.parameters()])])
+    for actual, truth in zip(*results, strict=True):
+        agree(actual, truth)
+    assert results[0][0].stride() == results[1][0].stride()
+    return [name_of(node) for graph in graphs for node in graph.graph.nodes if node.op.startswith("call")]
+
+
+def test_sequences_need_no_change_of_layout():
+    calls = both_gradients(Attention().double(), torch.randn(3, 7, 8, dtype=torch.float64))
+    assert calls.count("run_on_fastbp") == 3
+    assert not {"linear", "layer_norm", "gelu", "relu"} & set(calls)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4)))[::3])
+def test_any_strides(order):
+    x = images(2).permute(order)
+    both_gradients(nn.Sequential(nn.Tanh(), nn.Linear(x.shape[-1], 3), nn.SiLU()).double(), x)
+    both_gradients(nn.ELU(), x, dynamic=False)
+
+
+def test_sizes_that_vary_stay_on_fastbp():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Softmax(1)).double()
+    run = torch.compile(model, backend=backend, dynamic=True)
+    for shape in [(2, 3, 12, 15), (4, 3, 21, 10)]:
+        x = torch.randn(shape, dtype=torch.float64)
+        agree(run(x), model(x))
+    torch.compiler.reset()
+    assert both_gradients(model, x, dynamic=True) == ["run_on_fastbp"]
+
+
+def test_zeros_without_memory_and_lazily_negated_tensors():
+    both_gradients(nn.Linear(12, 2).double(), images(2), loss=torch.sgn)
+    both_gradients(nn.Tanh(), images(2)._neg_view())
+
+
+@pytest.mark.parametrize("size", [12, 100])
+def test_saved_tensors_may_be_offloaded_or_recomputed(size):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 2, 1)).double()
+    x = torch.randn(2, 3, size, size, dtype=torch.float64)
+    run, truth = torch.compile(model, backend=backend), torch.autograd.grad(model(x).sum(), model[0].weight)[0]
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        copied = run(x)
+    recomputed = checkpoint(run, x, use_reentrant=False)
+    run(x + 1)
+    for output in (copied, recomputed):
+        agree(torch.autograd.grad(output.sum(), model[0].weight)[0], truth)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.clone):
+        damaged = run(x)
+    with pytest.raises(ValueError, match="expected tensors of"):
+        damaged.sum().backward()
+
+
+def test_hundreds_of_parameters_in_one_run():
+    model = nn.Sequential(*(nn.LayerNorm(5) for _ in range(150))).double()
+    assert both_gradients(model, torch.randn(3, 5, dtype=torch.float64)) == ["run_on_fastbp"]
 
 
 def test_second_derivatives_are_refused():

@@ -68,6 +68,20 @@ class Broken(nn.Module):
         return x
 
 
+class Attention(nn.Module):
+    """On (batch, time, 8), with the channels last."""
+
+    def __init__(self):
+        super().__init__()
+        self.heads, self.merge = nn.Sequential(nn.ReLU(), nn.LayerNorm(8), nn.Linear(8, 24)), nn.Linear(8, 8)
+        self.mlp = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8))
+
+    def forward(self, x):
+        mixed = F.scaled_dot_product_attention(*self.heads(x).view(*x.shape[:2], 3, 2, 4).permute(2, 0, 3, 1, 4))
+        x = x + self.merge(mixed.transpose(1, 2).reshape(x.shape))
+        return x + self.mlp(x)
+
+
 def signal():
     layers = nn.Flatten(2), nn.Conv1d(3, 6, 5, 2, dilation=2), nn.ELU(0.5), nn.MaxPool1d(3, 2, ceil_mode=True)
     return nn.Sequential(*layers, nn.Softplus(2), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(6, 5))
