@@ -24,7 +24,7 @@ class Engine:
         self.model, self.threads = model, thread_count
         self.lock = threading.RLock()  # threads that share a network take turns
         self.workspace, self.programs = Workspace(), Recent(32)
-        self.with_gradients: tuple[str, ...] | None = None  # the parameters that the last backward pass reached
+        self.with_gradients: tuple[str, ...] | None = None  # the parameters whose gradients were last found, all finite
         self.revision = 0  # counts changes of the weights and running statistics
         self.tape_handover, self.gradient_handover = Handover("forward pass"), Handover("gradients")
         largest = max(model.sizes())
@@ -37,12 +37,20 @@ class Engine:
     def plan(self, batch: int) -> Plan:
         return Plan(batch, self.model.dtype, self.parts(batch))
 
+    def gradient_names(self) -> tuple[str, ...]:
+        if self.with_gradients is None:
+            raise ValueError("there are no gradients yet: call forward and backward first")
+        return self.with_gradients
+
     def begin_step(self) -> None:
         """Before a training step overwrites the gradients and the weights."""
         self.revision += 1
-        self.with_gradients = self.model.trainable
+        self.with_gradients = None
         if self.gradient_handover.owner:
             self.gradient_handover.replace()
+
+    def end_step(self) -> None:
+        self.with_gradients = self.model.trainable
 
 
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()

@@ -1,6 +1,7 @@
 """The pass that finds the gradients' norm, and stops a step before any update if it is not finite."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,13 @@ from fastbp.runtime.symbols import Reference
 
 BAD_GRADIENT = "the gradients' norm is not finite"
 LARGE = 2**14
+
+
+class SquaredNorm(NamedTuple):
+    """The sum of these numbers, which lie `updates.NORM_STRIDE` apart."""
+
+    terms: Reference
+    term_count: int
 
 
 def stretches(model: Model, kinds: Mapping[str, int]) -> list[tuple[range, int]]:
@@ -30,8 +38,7 @@ def stretches(model: Model, kinds: Mapping[str, int]) -> list[tuple[range, int]]
     return joined
 
 
-def guard_gradients(plan: Plan, model: Model, names: Sequence[str], gradients: Reference) -> tuple[Reference, int]:
-    """Returns where the sums of squares will be, and how many there are."""
+def guard_gradients(plan: Plan, model: Model, names: Sequence[str], gradients: Reference) -> SquaredNorm:
     places = stretches(model, dict.fromkeys(names, 0))
     plan.label = Label("optimizer", "check")
     plan.barrier()
@@ -41,7 +48,7 @@ def guard_gradients(plan: Plan, model: Model, names: Sequence[str], gradients: R
         own, total = gradients + place.start + block.first, squares + (PART + count) * updates.NORM_STRIDE
         block.call(updates.squared_norm, own, block.count, total, plan.fault(BAD_GRADIENT), moved=len(place))
         count += block.parts
-    return squares, count
+    return SquaredNorm(squares, count)
 
 
 def explain(stop: Stopped, model: Model, gradients: np.ndarray) -> str:

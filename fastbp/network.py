@@ -3,35 +3,20 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from fastbp import files, parts
 from fastbp.checks import float_type, sample_shape, whole_number
-from fastbp.data import SPARSE, Rows, Stretch, input_rows, read_batch, write_batch
 from fastbp.engine import Engine
-from fastbp.gradient_guard import explain, guard_gradients
 from fastbp.inference import Predictor
 from fastbp.layers.base import Layer, Shape
 from fastbp.layers.structure import layer_list
 from fastbp.model import Model, bind, checked_arrays, named_parameters, walk
-from fastbp.passes.elementwise import NOTHING
-from fastbp.runtime.program import Program, Stopped, Workspace
-from fastbp.runtime.symbols import address, reference
 from fastbp.runtime.threads import MAX_THREADS
-from fastbp.tracing import Tracer
-
-
-class _Tape(NamedTuple):
-    """The forward pass that `backward` belongs to."""
-
-    program: Program
-    trainable: tuple[str, ...]
-    revision: int
-    inputs: dict[str, int]
-    sparse_x: Rows | None  # backward reads it where it lies; dense input is in the workspace
+from fastbp.tape import Tape
 
 
 class Network:
@@ -67,8 +52,7 @@ class Network:
         self.layers = layer_list(layers, "layers")
         model = Model(self.layers, sample_shape(input_shape, "input_shape"), float_type(dtype))
         self.engine = Engine(model, None if threads is None else whole_number(threads, "threads", most=MAX_THREADS))
-        self._tape: _Tape | None = None
-        self._tape_memory, self._predictor = Workspace(), Predictor(self.engine)
+        self._tape, self._predictor = Tape(self.engine), Predictor(self.engine)
 
     @property
     def input_shape(self) -> Shape:
@@ -88,78 +72,17 @@ class Network:
 
     def forward(self, x: ArrayLike) -> np.ndarray:
         """Outputs in training mode, keeping what `backward` needs."""
-        engine, rows = self.engine, input_rows(x, self.input_shape)
-        if is_sparse := rows.in_place_type == SPARSE:
-            rows = input_rows(rows.values.copy(), self.input_shape)
-        if not len(rows):
-            raise ValueError("x has no rows to train on")
-        outputs = np.empty((len(rows), *self.output_shape), self.dtype)
-        inputs = {"outputs": address(outputs)}
-        _alive = rows.supply(inputs, "x", Stretch(0, len(rows)), self.dtype)
-        with engine.lock:
-            self._tape, program = None, self._program(len(rows), rows.in_place_type)
-            engine.revision += 1  # running statistics move
-            engine.tape_handover.leave()
-            self._run(program, inputs, "main")
-            self._tape = _Tape(program, engine.model.trainable, engine.revision, inputs, rows if is_sparse else None)
-        return outputs
+        return self._tape.forward(x)
 
     def backward(self, grad_output: ArrayLike, input_gradient: bool = True) -> np.ndarray | None:
         """Replaces the parameters' gradients with those of the last `forward`. Returns the input's, if wanted."""
-        engine, rows = self.engine, Rows(grad_output, "grad_output").expect_samples_of(self.output_shape)
-        with engine.lock:
-            engine.tape_handover.collect()
-            if self._tape is None or self._tape.revision != engine.revision:
-                raise ValueError("backward needs a call of forward first, with no change of the weights since")
-            if len(rows) != self._tape.program.plan.batch:
-                raise ValueError(
-                    f"expected grad_output with forward's {self._tape.program.plan.batch} rows, got {len(rows)}"
-                )
-            if input_gradient and "backward" not in self._tape.program.plan.sections:
-                raise ValueError("sparse input has no gradient: pass input_gradient=False")
-            delta = np.ascontiguousarray(rows.take(slice(None)), self.dtype)
-            dx = np.empty((len(rows) if input_gradient else 0, *self.input_shape), self.dtype)
-            engine.with_gradients = None
-            engine.gradient_handover.leave()
-            inputs = self._tape.inputs | {"delta": address(delta), "dx": address(dx)}
-            self._run(self._tape.program, inputs, "backward" if input_gradient else "backward to weights")
-            engine.with_gradients = self._tape.trainable
-        return dx if input_gradient else None
-
-    def _run(self, program: Program, inputs: dict[str, int], section: str) -> None:
-        try:
-            program.run(self._tape_memory, inputs, section)
-        except Stopped as stop:
-            raise FloatingPointError(explain(stop, self.engine.model, self.engine.model.gradients)) from None
-
-    def _program(self, batch: int, source_type: str | None) -> Program:
-        engine, model = self.engine, self.engine.model
-
-        def build() -> Program:
-            plan = engine.plan(batch)
-            tracer = Tracer(plan, model, training=True)
-            output, backward = tracer.network(source_type)
-            write_batch(plan, "outputs", output)
-            plan.barrier()
-            tracer.commit()
-            sections = {"backward to weights": None} | ({} if source_type == SPARSE else {"backward": NOTHING})
-            for section, gate in sections.items():
-                plan.section(section)
-                dx = backward(read_batch(plan, "delta", model.output_shape, None, borrow=True), gate)
-                if gate:
-                    write_batch(plan, "dx", dx)
-                guard_gradients(plan, model, model.trainable, reference(model.gradients))
-            return Program(plan)
-
-        return engine.programs.get(("forward", model.frozen, batch, engine.parts(batch), source_type), build)
+        return self._tape.backward(grad_output, input_gradient)
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Copies of the last backward pass's gradients, by name. Frozen layers have none."""
         with self.engine.lock:
             self.engine.gradient_handover.check()
-            if self.engine.with_gradients is None:
-                raise ValueError("there are no gradients yet: call forward and backward first")
-            return self.engine.model.copies(self.engine.model.gradients, self.engine.with_gradients)
+            return self.engine.model.copies(self.engine.model.gradients, self.engine.gradient_names())
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the weights and running statistics, by name."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from fastbp.data import SPARSE, read_batch
 from fastbp.kernels import copying
-from fastbp.kernels.activations import Elementwise
+from fastbp.kernels.activations import Elementwise, Nonlinearity
 from fastbp.kernels.batch_norm import PerChannel
 from fastbp.layers.activations import ElementwiseLayer, ReLU
 from fastbp.layers.base import Backward, Shape
@@ -17,7 +17,7 @@ from fastbp.layers.linear import Dense
 from fastbp.layers.normalisation import BatchNorm
 from fastbp.layers.pooling import MaxPool2d
 from fastbp.model import Model, Node, walk
-from fastbp.passes.elementwise import NOTHING, Epilogue, activate, hadamard
+from fastbp.passes.elementwise import NOTHING, Epilogue, activate, activate_keeping_signs, hadamard
 from fastbp.runtime.plan import Label, Plan
 from fastbp.runtime.symbols import Reference, Tensor, reference
 
@@ -65,10 +65,8 @@ class Tracer:
             node = waiting.pop(0)
             self._label(node, "forward")
             if isinstance(node.layer, ElementwiseLayer):
-                f = node.layer.nonlinearity()
-                saves_slope = self.training and not f.saves_output
-                x, slopes = activate(self.plan, x, f.value, slope=f.slope if saves_slope else None)
-                records.append(Record(node, x.shape, Epilogue(None, f.saved_slope, x if f.saves_output else slopes)))
+                x, gate = self._activate(node.layer.nonlinearity(), x, is_last=not waiting)
+                records.append(Record(node, x.shape, gate))
                 continue
             norm = self._absorbed_norm(node, waiting)
             following = waiting[0].layer if waiting and node.layer.applies_activation else None
@@ -81,6 +79,16 @@ class Tracer:
             if fused:
                 records.append(Record(waiting.pop(0), x.shape, Epilogue(None, fused.saved_slope, x)))
         return x, lambda delta, gate: self._backward(records, delta, gate).reshape(input_shape)
+
+    def _activate(self, f: Nonlinearity, z: Tensor, is_last: bool) -> tuple[Tensor, Epilogue]:
+        """An activation in a call of its own, and its Hadamard step."""
+        if self.training and f.sign_suffices and is_last:  # no later layer would keep the output anyway
+            a, saved = activate_keeping_signs(self.plan, z, f.value)
+        elif self.training and not f.saves_output:
+            a, saved = activate(self.plan, z, f.value, slope=f.slope)
+        else:
+            a = saved = activate(self.plan, z, f.value)[0]
+        return a, Epilogue(None, f.saved_slope, saved)
 
     def _absorbed_norm(self, node: Node, waiting: list[Node]) -> PerChannel | None:
         """Takes a batch norm off the waiting list, if it can be folded into this layer's weights once and for all."""

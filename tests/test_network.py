@@ -40,7 +40,8 @@ def test_each_layer_against_finite_differences_and_in_float32(rng, layer, shape)
     assert fb.check_gradients(exact)
     x, delta = (rng.standard_normal((6, *size), np.float32) for size in (shape, exact.output_shape))
     assert_close(single.predict(at_page_end(x)), exact.predict(x))
-    assert_close(single.forward(x), exact.forward(x))
+    assert_close(single.forward(given := at_page_end(x)), exact.forward(x))
+    given[...] = np.nan  # backward must have its own copy of what it needs
     assert_close(single.backward(at_page_end(delta)), exact.backward(delta))
     for name, gradient in single.gradients().items():
         assert_close(gradient, exact.gradients()[name])
@@ -130,6 +131,18 @@ def test_backward_refuses_a_missing_or_stale_forward(rng):
     fb.SGD().step(net)
     with pytest.raises(ValueError, match="no change of the weights"):
         net.backward(delta)
+
+
+def test_a_step_that_is_cut_short_leaves_no_gradients_to_apply():
+    def fail(*_):
+        raise KeyError
+
+    net = fb.Network([fb.Dense(2), fb.NumpyLayer("failing", np.copy, fail), fb.Dense(2)], 2)
+    trainer = fb.Trainer(net, fb.MSE(), fb.SGD())
+    with pytest.raises(KeyError):
+        trainer.step(np.ones((3, 2)), np.ones((3, 2)))
+    with pytest.raises(ValueError, match="no gradients yet"):
+        trainer.optimizer.step(net)
 
 
 def test_predict_takes_any_number_of_rows_in_bounded_memory(rng):

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -13,7 +13,7 @@ from fastbp.runtime.runner import share
 from fastbp.simd import functions
 from fastbp.simd.bridge import Pointer, TileType, Vector, formula, rehearse
 from fastbp.simd.functions import at_least, at_most, where
-from fastbp.simd.memory import lanes, load, store
+from fastbp.simd.memory import cast, lanes, load, load_like, store
 from fastbp.simd.values import Shape, Static, Tile
 
 
@@ -43,6 +43,7 @@ class Nonlinearity:
     slope: Elementwise  # f′(z), from z
     saved_slope: Elementwise  # f′(z), from what forward saved
     saves_output: bool
+    sign_suffices: bool = False  # `saved_slope` only asks whether what was saved is above 0
 
     @staticmethod
     def from_output(f: Callable[[Vector], Vector], slope: Callable[[Vector], Vector]) -> "Nonlinearity":
@@ -55,13 +56,14 @@ class Nonlinearity:
 
 @cache
 def relu() -> Nonlinearity:
-    return Nonlinearity.from_output(lambda z: at_least(z, 0), lambda a: a > 0)
+    return replace(Nonlinearity.from_output(lambda z: at_least(z, 0), lambda a: a > 0), sign_suffices=True)
 
 
 @cache
 def leaky_relu(negative_slope: float) -> Nonlinearity:
     build = Nonlinearity.from_output if negative_slope >= 0 else Nonlinearity.from_input  # a has z's sign
-    return build(lambda z: where(z > 0, z, z * negative_slope), lambda a: where(a > 0, 1, negative_slope))
+    leaky = build(lambda z: where(z > 0, z, z * negative_slope), lambda a: where(a > 0, 1, negative_slope))
+    return replace(leaky, sign_suffices=leaky.saves_output)
 
 
 @cache
@@ -153,7 +155,7 @@ def hadamard(
         if other is not None:
             x += load(other + i, count - i)
         if slope is not None:
-            x = times_slope(x, slope, load(saved + i, count - i))
+            x = times_slope(x, slope, cast(load_like(x, saved + i, count - i), delta))
         store(out + i, x, count - i)
 
 

@@ -37,36 +37,46 @@ def standardising(x: Pointer, size: int, eps: float) -> Standardising:
     return Standardising(x[0], offset, 1 / math.sqrt(lane_sum(squares + centred * centred) / size + eps))
 
 
-@kernel
-def layer_norm(x: Pointer, gamma: Pointer, beta: Pointer, y: Pointer, eps: float, rows: int, size: int) -> None:
-    """y = x̂·γ + β, where x̂ is x standardised row by row."""
-    for row in range(0, rows * size, size):
-        by = standardising(x + row, size, eps)
-        for j in range(0, size, lanes(x)):
-            n = size - j
-            store(y + (row + j), standardised(load(x + (row + j), n), by) * load(gamma + j, n) + load(beta + j, n), n)
+class Standardised(NamedTuple):
+    """x̂ of (rows, size), and each row's 1 / √(variance + ε)."""
+
+    values: Pointer
+    rescales: Pointer
 
 
 @kernel
-def layer_norm_backward(
-    delta: Pointer, x: Pointer, gamma: Pointer, out: Pointer, products: Pointer, eps: float, rows: int, size: int
+def layer_norm(
+    x: Pointer, gamma: Pointer, beta: Pointer, y: Pointer, kept: Standardised | None, eps: float, rows: int, size: int
 ) -> None:
-    """∂x = (g − mean g − x̂·mean(g·x̂))·rescale with g = δ·γ, and products = δ·x̂, whose column sums are ∂γ."""
-    line = one_line(x)
-    for row in range(0, rows * size, size):
-        by = standardising(x + row, size, eps)
-        plain = weighted = zeros(line, x)
-        for j in range(0, size, line.width):
-            n = size - j
-            value, scale = load_like(plain, delta + (row + j), n), load_like(plain, gamma + j, n)
-            product = only(value * standardised(load_like(plain, x + (row + j), n), by), n)
-            store(products + (row + j), product, n)
-            plain, weighted = plain + value * scale, weighted + product * scale
-        mean, slope = lane_sum(plain) / size, lane_sum(weighted) / size
+    """y = x̂·γ + β, where x̂ is x standardised row by row."""
+    for row in range(rows):
+        by = standardising(x + row * size, size, eps)
+        if kept is not None:
+            kept.rescales[row] = by.rescale
         for j in range(0, size, lanes(x)):
-            n = size - j
-            scaled, unit = load(delta + (row + j), n) * load(gamma + j, n), standardised(load(x + (row + j), n), by)
-            store(out + (row + j), (scaled - mean - unit * slope) * by.rescale, n)
+            at, n = row * size + j, size - j
+            unit = standardised(load(x + at, n), by)
+            value = unit * load(gamma + j, n) + load(beta + j, n)
+            if kept is not None:
+                store(kept.values + at, unit, n)
+            store(y + at, value, n)
+
+
+@kernel
+def layer_norm_backward(delta: Pointer, kept: Standardised, gamma: Pointer, out: Pointer, rows: int, size: int) -> None:
+    """∂x = (g − mean g − x̂·mean(g·x̂))·rescale, with g = δ·γ."""
+    line = one_line(delta)
+    for row in range(rows):
+        plain = weighted = zeros(line, delta)
+        for j in range(0, size, line.width):
+            at, n = row * size + j, size - j
+            scaled = load_like(plain, delta + at, n) * load_like(plain, gamma + j, n)
+            plain, weighted = plain + scaled, weighted + scaled * load_like(plain, kept.values + at, n)
+        mean, slope, rescale = lane_sum(plain) / size, lane_sum(weighted) / size, kept.rescales[row]
+        for j in range(0, size, lanes(delta)):
+            at, n = row * size + j, size - j
+            centred = load(delta + at, n) * load(gamma + j, n) - mean
+            store(out + at, (centred - load(kept.values + at, n) * slope) * rescale, n)
 
 
 @kernel

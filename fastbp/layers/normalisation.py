@@ -11,7 +11,8 @@ from fastbp.kernels import batch_norm, rowwise
 from fastbp.kernels.batch_norm import PerChannel
 from fastbp.layers.base import Layer, Parameter, Shape, Site, Traced
 from fastbp.passes.elementwise import Epilogue, scale_and_shift
-from fastbp.passes.reductions import Shares, bias_gradient, padded
+from fastbp.passes.reductions import Shares, add_up, padded
+from fastbp.runtime.plan import Block, Plan
 from fastbp.runtime.symbols import Reference, Tensor, null, reference
 
 NO_BATCH = batch_norm.Sums(null(np.float64), 0, 0)
@@ -25,6 +26,14 @@ def _read_gamma_and_beta(site: Site, channels: int, affine: bool) -> tuple[Refer
     if affine:
         return site.weight("weight"), site.weight("bias")
     return reference(np.ones(channels, site.plan.dtype)), reference(np.zeros(channels, site.plan.dtype))
+
+
+def _gradient_sums(plan: Plan, delta: Tensor, x: Tensor, centre: Reference | np.ndarray) -> batch_norm.Sums:
+    """Each part's Σ δ for every channel, and then its Σ δ·(x − centre)."""
+    shares, block = Shares(plan, 2 * x.channels, np.float64), plan.pixels(x, least=batch_norm.BLOCK_ROWS)
+    pointers = block.of(delta), block.of(x), centre, shares.own
+    block.call(batch_norm.gradient_sums, *pointers, block.count, x.channels, block.resumed)
+    return batch_norm.Sums(shares.data, shares.stride, block.parts)
 
 
 @dataclass(frozen=True)
@@ -80,12 +89,9 @@ class BatchNorm(Layer):
             pull, dx = PerChannel(affine.centre, zeros, zeros), plan.tensor(x.shape)
             learned = [site.gradient(name) for name in ("weight", "bias")]
             if from_batch or any(learned):
-                shares, block = Shares(plan, 2 * channels, np.float64), plan.pixels(x, least=batch_norm.BLOCK_ROWS)
-                pointers = block.of(delta), block.of(x), affine.centre, shares.own
-                block.call(batch_norm.gradient_sums, *pointers, block.count, channels, block.resumed)
+                sums, per_row = _gradient_sums(plan, delta, x, affine.centre), from_batch / rows
                 pull = PerChannel(affine.centre, plan.buffer(channels), plan.buffer(channels))
                 gradients = (gradient or null(plan.dtype) for gradient in learned)
-                sums, per_row = batch_norm.Sums(shares.data, shares.stride, block.parts), from_batch / rows
                 plan.split(1).call(batch_norm.settle_gradients, sums, rescale, per_row, pull, *gradients, channels)
             if gate:
                 block = plan.pixels(x)
@@ -112,16 +118,25 @@ class LayerNorm(Layer):
 
     def forward(self, site: Site, x: Tensor) -> Traced:
         plan, (gamma, beta) = site.plan, _read_gamma_and_beta(site, x.channels, self.elementwise_affine)
-        y, block = plan.tensor(x.shape), plan.pixels(x)
-        block.call(rowwise.layer_norm, block.of(x), gamma, beta, block.of(y), self.eps, block.count, x.channels)
+        y, unit, rescales = plan.tensor(x.shape), plan.tensor(x.shape), plan.tensor((x.pixels,))
+
+        def kept(block: Block) -> rowwise.Standardised:
+            return rowwise.Standardised(block.of(unit), block.of(rescales))
+
+        block = plan.pixels(x)
+        pointers = block.of(x), gamma, beta, block.of(y), kept(block) if site.training else None
+        block.call(rowwise.layer_norm, *pointers, self.eps, block.count, x.channels)
 
         def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
-            dx, products, block = plan.tensor(x.shape), plan.tensor(x.shape), plan.pixels(x)
-            pointers = block.of(delta), block.of(x), gamma, block.of(dx), block.of(products)
-            block.call(rowwise.layer_norm_backward, *pointers, self.eps, block.count, x.channels)
-            for name, terms in (("weight", products), ("bias", delta)):
-                if gradient := site.gradient(name):
-                    bias_gradient(plan, terms, gradient)
+            dx, block = plan.tensor(x.shape), plan.pixels(x)
+            if gate:
+                pointers = block.of(delta), kept(block), gamma, block.of(dx)
+                block.call(rowwise.layer_norm_backward, *pointers, block.count, x.channels)
+            if any(gradients := [site.gradient("bias"), site.gradient("weight")]):
+                sums = _gradient_sums(plan, delta, unit, np.zeros(x.channels, plan.dtype))
+                for index, gradient in enumerate(gradients):
+                    if gradient:
+                        add_up(plan, sums.data + index * x.channels, sums.stride, sums.parts, gradient, x.channels)
             return dx
 
         return Traced(y, backward)

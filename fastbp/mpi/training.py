@@ -87,6 +87,7 @@ class SharedSteps(Steps):
         if not rows:
             self.net.engine.begin_step()
             self.net.engine.model.gradients[:] = 0
+            self.net.engine.end_step()
             return Share(outputs=outputs)
         try:
             loss, weight = self._local.run(examples, first, rows, 1, outputs)

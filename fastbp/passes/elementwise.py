@@ -56,6 +56,14 @@ def activate(
     return a, slopes
 
 
+def activate_keeping_signs(plan: Plan, z: Tensor, f: Elementwise) -> tuple[Tensor, Tensor]:
+    """f(z), and z > 0 as bytes."""
+    a, signs, block = plan.tensor(z.shape), plan.tensor(z.shape, np.uint8), plan.elements(z)
+    is_positive = activations.relu().saved_slope
+    block.call(activations.activate, block.of(z), None, f, block.of(a), is_positive, block.of(signs), block.count)
+    return a, signs
+
+
 def hadamard(
     plan: Plan, delta: Tensor, gate: Epilogue, plus: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:

@@ -23,9 +23,13 @@ class Shares:
         self.own = self.data + PART * self.stride
 
     def add_up(self, parts: int, total: Reference) -> None:
-        """Sums the shares of the first `parts` parts, once the current phase is over."""
-        block = self.plan.after(self.size, LINE)
-        block.call(sums.sum_parts, self.data + block.first, self.stride, parts, total + block.first, block.count)
+        add_up(self.plan, self.data, self.stride, parts, total, self.size)
+
+
+def add_up(plan: Plan, shares: Reference, stride: int, parts: int, total: Reference, size: int) -> None:
+    """Sums the shares of the first `parts` parts, once the current phase is over."""
+    block = plan.after(size, LINE)
+    block.call(sums.sum_parts, shares + block.first, stride, parts, total + block.first, block.count)
 
 
 def bias_gradient(plan: Plan, delta: Tensor, out: Reference) -> None:

@@ -48,7 +48,7 @@ def _uses(plan: Plan) -> dict[Buffer, Use]:
     for section, phase, loop, time, reference in _references(plan):
         if isinstance(buffer := reference.base, Buffer):
             use = uses.setdefault(buffer, Use(section, loop, [phase, phase], [time, time]))
-            kept = buffer.persistent or section != use.section
+            kept = section != use.section
             use.phases[1], use.calls[1] = math.inf if kept else phase, time
             use.loop = loop if loop is use.loop and not kept else None
     return uses

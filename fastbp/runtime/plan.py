@@ -160,9 +160,10 @@ class Plan:
         self.faults.append(meaning)
         return Fault(Reference(variable(symbols.FRAME), np.dtype(np.int64)), STEP, len(self.faults))
 
-    def tensor(self, shape: tuple[int, ...], persistent: bool = False) -> Tensor:
-        size = math.prod(shape) * self.dtype.itemsize
-        return Tensor(Reference(Buffer(self.batch * size, size, persistent=persistent), self.dtype), shape)
+    def tensor(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Tensor:
+        dtype = np.dtype(dtype or self.dtype)
+        size = math.prod(shape) * dtype.itemsize
+        return Tensor(Reference(Buffer(self.batch * size, size), dtype), shape)
 
     def output(self, shape: tuple[int, ...], out: Reference | None) -> Tensor:
         """A tensor at `out`, or else a new one."""

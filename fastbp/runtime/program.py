@@ -129,7 +129,7 @@ class Program:
         return self._sections[section]
 
     def view(self, workspace: Workspace, tensor: Tensor) -> np.ndarray:
-        """A tensor that is persistent, or that a Python call was given."""
+        """A tensor that a Python call was given."""
         start, dtype = self._resolve(tensor.data).constant, tensor.data.dtype
         return np.ndarray((self.plan.batch, *tensor.shape), dtype, workspace.memory, start)
 

@@ -47,7 +47,6 @@ class Buffer:
     size: int  # in bytes
     sample_size: int = 0  # bytes a sample, if it holds one batch
     private: bool = False  # each part has its own, valid for one turn of one loop
-    persistent: bool = False  # wanted after the run
 
 
 @dataclass(frozen=True, slots=True)

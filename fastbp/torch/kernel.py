@@ -60,9 +60,9 @@ class Kernel:
         self._takes_images, self._gives_images = run.input_channels == FIRST, run.output_channels == FIRST
         self._passes, self._tapes = lru_cache(64)(self._prepare), Tapes()
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
-        function: Any = type("Fastbp", (torch.autograd.Function,), methods)
-        # `Function.apply` would only add Python for functorch, which cannot transform this function anyway.
-        self.apply = super(torch.autograd.Function, function).apply if y.requires_grad else partial(self._forward, None)
+        # `Function.apply` itself only adds Python for functorch, which cannot transform this function anyway.
+        function: Any = super(torch.autograd.Function, type("Fastbp", (torch.autograd.Function,), methods))
+        self.apply = function.apply if y.requires_grad else partial(self._forward, None)
 
     def _prepare(self, shape: torch.Size, is_x_last: bool, needs_gradient: tuple[bool, ...], _threads: int) -> _Passes:
         model = Model(self._layers, self._run.sample_shape(shape), self._run.dtype)

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 
 from fastbp.checks import flag, real_number
 from fastbp.engine import parts_for
-from fastbp.gradient_guard import explain, guard_gradients, stretches
+from fastbp.gradient_guard import SquaredNorm, explain, guard_gradients, stretches
 from fastbp.kernels import copying, updates
-from fastbp.model import Model, checked_arrays
+from fastbp.model import checked_arrays
 from fastbp.network import Network
 from fastbp.parts import Part
 from fastbp.passes.reductions import LINE
@@ -25,6 +25,7 @@ from fastbp.runtime.symbols import Reference, address, null, reference
 from fastbp.training.optimizer_state import OptimizerState
 
 UPDATE_WORK = 16  # updating a weight takes about as long as this many multiply-adds
+NO_NORM = SquaredNorm(null(np.float64), 0)
 
 Schedule = Callable[[int], float]
 Moment = Callable[[str, Any], Reference]  # by name; null unless the second argument is true
@@ -107,30 +108,28 @@ class Optimizer(Part):
                 model.fill(flat, checked_arrays(gradients, model.shapes(names), "gradients"))
             else:
                 engine.gradient_handover.collect()
-                if engine.with_gradients is None:
-                    raise ValueError("there are no gradients yet: call forward and backward first")
-                if engine.with_gradients is not names:
-                    names = tuple(name for name in names if name in engine.with_gradients)
+                if (found := engine.gradient_names()) is not names:
+                    names = tuple(name for name in names if name in found)
             key, rates = self.prepare(net, names, 1)
             parts = parts_for(UPDATE_WORK * model.learned_size, engine.threads)
 
             def build() -> Program:
                 plan = Plan(1, model.dtype, parts)
-                self.trace(plan, model, self.state(net), names, plan.external("gradients"))
+                pointer, is_checked = plan.external("gradients"), gradients is None  # by the pass that found them
+                norm = NO_NORM if is_checked and not self.clip_norm else guard_gradients(plan, model, names, pointer)
+                self.trace(plan, net, names, pointer, norm)
                 return Program(plan)
 
             try:
                 inputs = {"gradients": address(flat), "rates": rates.buffer_info()[0]}
                 engine.revision += 1
-                engine.programs.get((key, parts), build).run(engine.workspace, inputs)
+                engine.programs.get((key, parts, gradients is None), build).run(engine.workspace, inputs)
             except Stopped as stop:
                 raise FloatingPointError(f"{explain(stop, model, flat)}; no weight was changed") from None
 
-    def trace(
-        self, plan: Plan, model: Model, state: OptimizerState, names: tuple[str, ...], gradients: Reference
-    ) -> None:
-        """Adds the check and the update. The input "rates" points to each step's learning rate."""
-        squares = guard_gradients(plan, model, names, gradients)
+    def trace(self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Reference, norm: SquaredNorm) -> None:
+        """Adds the update, for gradients that are known to be finite. The input "rates" has each step's rate."""
+        model, state = net.engine.model, self.state(net)
         plan.label, rate = Label("optimizer", "update"), plan.external("rates", np.float64) + STEP
         taken = plan.buffer(1, np.int64)  # a copy, so that the count can go up while other parts still update
         plan.after(1).call(copying.copy, state.steps, taken, 1)
@@ -139,7 +138,7 @@ class Optimizer(Part):
             block = plan.after(len(place), LINE)
             first, settings = block.first + place.start, (self._coupled_decay(), self.clip_norm or 0.0)
             weights = reference(model.values) + first
-            update = updates.Update(weights, gradients + first, block.count, rate, taken, missed, *settings, *squares)
+            update = updates.Update(weights, gradients + first, block.count, rate, taken, missed, *settings, *norm)
 
             def moment(name: str, wanted: Any, first: Any = first) -> Reference:
                 return state.moment(name) + first if wanted else null(plan.dtype)
@@ -217,12 +216,9 @@ class RMSprop(Optimizer):
 
 
 class GradientsOnly(Optimizer):
-    """Checks the gradients, and leaves the update to someone else."""
+    """Leaves the update to someone else."""
 
     saved_by_name = True
 
-    def trace(
-        self, plan: Plan, model: Model, state: OptimizerState, names: tuple[str, ...], gradients: Reference
-    ) -> None:
-        guard_gradients(plan, model, names, gradients)
+    def trace(self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Reference, norm: SquaredNorm) -> None:
         plan.barrier()

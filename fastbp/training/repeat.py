@@ -58,4 +58,5 @@ class RepeatingSteps(Steps):
         self._numbers[2] = self.optimizer.rate(self._state)
         engine.begin_step()
         run(engine.workspace.address, address(x), address(y), self._losses, self._rates)
+        engine.end_step()
         return self._numbers[0]

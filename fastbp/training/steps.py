@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fastbp.data import Stretch, write_batch
-from fastbp.gradient_guard import explain
+from fastbp.gradient_guard import explain, guard_gradients
 from fastbp.network import Network
 from fastbp.pace import Pace
 from fastbp.runtime.program import Program, Recent, Segment, Stopped
@@ -42,8 +42,8 @@ class Steps:
         if self.optimizer:
             backward(delta, None)
             self.loss.trace_penalty(plan, model)
-            state = self.optimizer.state(self.net)
-            self.optimizer.trace(plan, model, state, model.trainable, reference(model.gradients))
+            job = model.trainable, reference(model.gradients)
+            self.optimizer.trace(plan, self.net, *job, guard_gradients(plan, model, *job))
             tracer.commit()
         return Program(plan)
 
@@ -80,9 +80,10 @@ class Steps:
             try:
                 program.run(engine.workspace, inputs, steps=steps, context=context, ticks=ticks)
             except Stopped as stop:
-                engine.with_gradients = None if self.optimizer else engine.with_gradients
                 failed = Stretch(start + stop.step * batch, batch, examples.order)
                 raise FloatingPointError(self._diagnosis(stop, examples, failed)) from None
+            if self.optimizer:
+                engine.end_step()
         return losses
 
     def step(self, x: Any, y: Any, sample_weight: Any) -> float:
