@@ -10,7 +10,8 @@ from fastbp.runtime.compiler import OPTIONS, kernel
 from fastbp.runtime.runner import share
 from fastbp.simd.bridge import Index, Pointer
 from fastbp.simd.functions import lane_sum
-from fastbp.simd.memory import cast, lanes, load, load_like, one_line, splat, store, zeros
+from fastbp.simd.memory import cast, lanes, load, load_like, one_line, prefetch, store, zeros
+from fastbp.simd.system import do_not_unroll
 
 BLOCK_ROWS = 32  # summed in the data's own type; the sums of blocks are added in float64
 LONG_ROW, STREAMS = 1024, 8  # the processor fetches ahead along this many rows of at least a page
@@ -19,16 +20,20 @@ LONG_ROW, STREAMS = 1024, 8  # the processor fetches ahead along this many rows 
 @kernel
 def column_sums(delta: Pointer, totals: Pointer, rows: int, columns: int, accumulate: int) -> None:
     """totals[j] = Σᵢ δ[i, j], or that added to it. δ is (rows, columns), and totals is float64."""
-    height = STREAMS if columns >= LONG_ROW else BLOCK_ROWS
+    height, line = STREAMS if columns >= LONG_ROW else BLOCK_ROWS, one_line(delta)
     for top in range(0, max(rows, 1), height):
         bottom = min(top + height, rows)
-        for j in range(0, columns, lanes(delta)):
-            even = odd = splat(0, delta)  # two sums, so that one addition need not wait for the last
+        ahead = delta + bottom * columns  # the next block, in order, for reads down the columns are not foreseen
+        for j in range(0, columns, line.width):
+            even = odd = zeros(line, delta)  # two sums, so that one addition need not wait for the last
             for i in range(top, bottom - 1, 2):
-                even += load(delta + (i * columns + j), columns - j)
-                odd += load(delta + ((i + 1) * columns + j), columns - j)
+                prefetch(ahead)
+                prefetch(ahead + line.width)
+                ahead += 2 * line.width
+                even += load_like(even, delta + (i * columns + j), columns - j)
+                odd += load_like(even, delta + ((i + 1) * columns + j), columns - j)
             if (bottom - top) % 2:
-                even += load(delta + ((bottom - 1) * columns + j), columns - j)
+                even += load_like(even, delta + ((bottom - 1) * columns + j), columns - j)
             total = cast(even + odd, totals)
             if accumulate or top:
                 total += load_like(total, totals + j, columns - j)
@@ -48,14 +53,18 @@ def sum_parts(shares: Pointer, stride: int, parts: int, total: Pointer, count: i
 @kernel
 def plane_sums(delta: Pointer, totals: Pointer, first: int, count: int, channels: int, plane: int) -> None:
     """totals[c] = Σₙᵢ δ[n, c, i], over `count` planes (n, c) from `first` on. totals is float64."""
-    line = one_line(delta)
+    line, channel = one_line(delta), first % channels
     fill_zeros(totals, channels)
     for row in range(first, first + count):
-        for left in range(0, plane, BLOCK_ROWS * line.width):
-            total = zeros(line, delta)
-            for i in range(left, min(left + BLOCK_ROWS * line.width, plane), line.width):
-                total += load_like(total, delta + (row * plane + i), plane - i)
-            totals[row % channels] += lane_sum(total)
+        for left in range(0, plane, 2 * BLOCK_ROWS * line.width):
+            values, size = delta + (row * plane + left), min(2 * BLOCK_ROWS * line.width, plane - left)
+            even = odd = zeros(line, delta)
+            for i in range(0, size, 2 * line.width):
+                even += load_like(even, values + i, size - i)
+                odd += load_like(odd, values + (i + line.width), size - i - line.width)
+                do_not_unroll()
+            totals[channel] += lane_sum(even + odd)
+        channel = channel + 1 if channel + 1 < channels else 0
 
 
 class Terms(NamedTuple):

@@ -10,11 +10,11 @@ import numpy as np
 
 from fastbp.engine import parts_for
 from fastbp.ops.arrays import Shape, checked_output
+from fastbp.runtime import threads
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.pool import Launcher
 from fastbp.runtime.program import Program, this_thread
 from fastbp.runtime.symbols import addresses
-from fastbp.runtime.threads import get_num_threads
 
 ELEMENT_WORK = 8  # moving one number takes about as long as this many multiply-adds
 
@@ -35,7 +35,7 @@ class Operation:
             out[...] = self.result(inputs, None)
             return out
         if self.run:
-            self.run(addresses(*inputs, out))
+            self.run(addresses(inputs, out))
         else:
             out[...] = 0
         return out
@@ -43,7 +43,7 @@ class Operation:
     def results(self, inputs: Sequence[np.ndarray]) -> Any:
         targets = tuple([(np.empty if self.run else np.zeros)(shape, self.dtype) for shape in self.shapes])
         if self.run:
-            self.run(addresses(*inputs, *targets))
+            self.run(addresses((*inputs, *targets[:-1]), targets[-1]))
         return targets
 
     def _can_write(self, out: np.ndarray, inputs: Sequence[np.ndarray]) -> bool:
@@ -69,7 +69,8 @@ def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants
     launcher = Launcher(kernel, *(np.empty(0, dtype) for dtype in dtypes), *constants, parts)
     pack, rest = struct.Struct(f"{len(dtypes)}q").pack, launcher.words[8 * len(dtypes) :]
     if parts == 1:
-        return lambda pointers: launcher.alone(pack(*pointers) + rest)
+        alone = launcher.alone()
+        return lambda pointers: alone(pack(*pointers) + rest)
     return lambda pointers: launcher(pack(*pointers) + rest, parts)
 
 
@@ -84,15 +85,13 @@ def _frozen(value: Any) -> Hashable:
 
 def remembered(prepare: Callable[..., Operation]) -> Callable[..., Operation]:
     """Keeps the operations that were prepared last."""
-
-    @lru_cache(maxsize=64, typed=True)
-    def for_threads(_: int, *form: Any) -> Operation:
-        return prepare(*form)
+    cached = lru_cache(maxsize=64, typed=True)(prepare)
+    threads.on_change.append(cached.cache_clear)
 
     def look_up(*form: Any) -> Operation:
         try:
-            return for_threads(get_num_threads(), *form)
+            return cached(*form)
         except TypeError:
-            return for_threads(get_num_threads(), *map(_frozen, form))
+            return cached(*map(_frozen, form))
 
     return look_up

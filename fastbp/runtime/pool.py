@@ -96,10 +96,11 @@ class Launcher:
         self._alone: Any = None
         self._pooled: Any = None
 
-    def alone(self, words: Words) -> None:
+    def alone(self) -> Callable[[Words], None]:
+        """The kernel, on the calling thread."""
         if not self._alone:  # not a cached_property, whose lock a fork can leave held under Python 3.11
             self._alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry_address(self._function, self._description))
-        self._alone(words)
+        return self._alone
 
     def _on_pool(self, words: Words, parts: int) -> None:
         if not self._pooled:
@@ -118,7 +119,7 @@ class Launcher:
 
     def __call__(self, words: Words, parts: int) -> None:
         if parts == 1 or not _busy.acquire(False):
-            return self.alone(words)
+            return (self._alone or self.alone())(words)
         try:
             if _is_forked:
                 self._with_helpers(words, parts)
@@ -133,5 +134,5 @@ class Launcher:
             for part in range(1, parts) if self._help_out else ():
                 jobs.append(_helpers().submit(self._help_out, words, part))
         finally:  # a helper may have begun, so the run must go through, and outlive them all
-            self.alone(words)
+            self.alone()(words)
             wait([job for job in jobs if not job.cancel()])

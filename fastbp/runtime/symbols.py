@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,8 +76,13 @@ def address(array: np.ndarray) -> int:
     return _AFTER_HEADER[id(array) >> 3]
 
 
-def addresses(*arrays: np.ndarray) -> list[int]:
-    return [_AFTER_HEADER[id(array) >> 3] for array in arrays]
+def addresses(arrays: Iterable[np.ndarray], last: np.ndarray) -> list[int]:
+    """Written out, since a call of a few microseconds would notice `map` or a comprehension."""
+    found = []
+    for array in arrays:
+        found.append(_AFTER_HEADER[id(array) >> 3])
+    found.append(_AFTER_HEADER[id(last) >> 3])
+    return found
 
 
 def null(dtype: Any) -> Reference:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ MAX_THREADS = 1024
 CGROUPS = Path("/sys/fs/cgroup")
 
 _chosen: int | None = None
+on_change: list[Callable[[], None]] = []  # for those who keep plans without asking for the number each time
 
 
 def available_cpus() -> frozenset[int]:
@@ -45,9 +47,10 @@ def set_num_threads(threads: int) -> None:
     """Sets the number of threads for the whole process."""
     global _chosen
     _chosen = whole_number(threads, "threads", most=MAX_THREADS)
+    for notify in on_change:
+        notify()
 
 
 def share_cpus(processes: int) -> None:
     """Lowers the default, where this many processes run on the same CPUs."""
-    global _chosen
-    _chosen = _chosen or _default(processes)
+    set_num_threads(_chosen or _default(processes))
