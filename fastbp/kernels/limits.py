@@ -29,5 +29,5 @@ def read_clock() -> int:
     """The clock by which the runner times calls."""
     ticks = np.zeros(1, np.int64)
     launcher = Launcher(_store_clock, ticks)
-    launcher.alone(launcher.words)
+    launcher(launcher.words, 1)
     return int(ticks[0])
