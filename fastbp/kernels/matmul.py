@@ -63,6 +63,7 @@ class Right(NamedTuple):
     stride: Index
     spread: Index = 1
     step: Index = 0
+    may_overrun: Index = 1  # None if memory ends with the last column, which takes a kernel of its own
 
 
 class Result(NamedTuple):
@@ -92,9 +93,14 @@ class Finish(NamedTuple):
 
 
 @formula
-def add_outer(shape: Shape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...], b: Pointer, left: Index) -> Vector:
-    """The micro-kernel's one step: sums[i, j] + a[a_rows[i]]·b[j]."""
-    b_row, new_rows = load_like(sums, b), []
+def row_of(b: Right, like: Vector, start: Pointer, count: Index) -> Vector:
+    return load_like(like, start, count if b.may_overrun is None else None)
+
+
+@formula
+def add_outer(shape: Shape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...], b_row: Vector, left: Index) -> Vector:
+    """The micro-kernel's one step: sums[i, j] + a[a_rows[i]]·b_row[j]."""
+    new_rows = []
     for offset, row in zip(a_rows, sums.split(), strict=True):
         factor = load_like(row, a + left + offset) if isinstance(shape, Depthwise) else a[offset]
         new_rows.append(multiply_add(factor, b_row, row))
@@ -134,7 +140,7 @@ def finished(
 def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Finish) -> None:
     """C = finish(A·B), or finish(C + A·B), for each group. A is (rows, depth) and B is (depth, columns).
 
-    B's rows are read in whole tiles, so memory must be readable that far.
+    B's rows are read in whole tiles, so memory must be readable that far if it `may_overrun`.
     """
     for group in range(size.groups):
         for first in range(0, size.columns, size.column_block):
@@ -151,7 +157,7 @@ def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Fi
                         sums = zeros(shape, c.data)
                         for k in range(top, bottom):
                             a_column = a.data + (group * a.step + offset_of(a.columns, k))
-                            sums = add_outer(shape, sums, a_column, a_rows, b_row, left)
+                            sums = add_outer(shape, sums, a_column, a_rows, row_of(b, sums, b_row, count), left)
                             b_row += b.stride
                             fetch_ahead(a, group * a.step + a_rows[-1], k)
                             do_not_unroll()  # unrolled, LLVM runs out of registers and keeps sums in memory

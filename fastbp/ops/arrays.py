@@ -1,6 +1,5 @@
 """Brings users' arrays into the form that kernels take, and results back."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 Shape = tuple[int, ...]
 
 
-def operands(names: str, *values: Any) -> Sequence[np.ndarray]:
+def operands(names: str, *values: Any) -> tuple[np.ndarray, ...]:
     """Contiguous arrays, all in the type of the first that holds floats. `names` has a word for each."""
     dtype = getattr(values[0], "dtype", None)
     if dtype is FLOAT32 or dtype is FLOAT64:
@@ -24,7 +23,7 @@ def operands(names: str, *values: Any) -> Sequence[np.ndarray]:
     arrays = [as_numbers(value, name) for name, value in zip(names.split(), values, strict=False)]
     leader = next((array.dtype for array in arrays if array.dtype.kind == "f"), arrays[0].dtype)
     dtype = FLOAT32 if leader.itemsize <= (4 if leader.kind == "f" else 2) else FLOAT64
-    return [np.asarray(array, dtype, order="C") for array in arrays]
+    return tuple(np.asarray(array, dtype, order="C") for array in arrays)
 
 
 def expect_shape(shape: Shape, expected: Shape, name: str) -> None:

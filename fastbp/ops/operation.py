@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,14 @@ from fastbp.runtime import threads
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.pool import Launcher
 from fastbp.runtime.program import Program, this_thread
-from fastbp.runtime.symbols import addresses
+from fastbp.runtime.symbols import append_addresses
 
 ELEMENT_WORK = 8  # moving one number takes about as long as this many multiply-adds
 
-Run = Callable[[list[int]], None]  # takes the addresses of the inputs, then those of the results
+
+class Run(NamedTuple):
+    launch: Callable[[list[int]], None]  # takes the addresses of a workspace if any, the inputs and the results
+    workspace_size: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,23 +31,22 @@ class Operation:
     shapes: Sequence[Shape]  # of the results
     works_in_place: bool = False  # the result may be an input itself
 
-    def result(self, inputs: Sequence[np.ndarray], out: np.ndarray | None) -> np.ndarray:
+    def result(self, inputs: tuple[np.ndarray, ...], out: np.ndarray | None) -> np.ndarray:
         if out is None:
-            out = np.empty(self.shapes[0], self.dtype)
-        elif not self._can_write(checked_output(out, self.shapes[0], self.dtype), inputs):
+            out = np.empty(self.shapes[-1], self.dtype)
+        elif not self._can_write(checked_output(out, self.shapes[-1], self.dtype), inputs):
             out[...] = self.result(inputs, None)
             return out
         if self.run:
-            self.run(addresses(inputs, out))
+            launch, size = self.run
+            launch(append_addresses([this_thread.workspace.reserve(size)] if size else [], inputs + (out,)))  # noqa: RUF005
         else:
             out[...] = 0
         return out
 
-    def results(self, inputs: Sequence[np.ndarray]) -> Any:
-        targets = tuple([(np.empty if self.run else np.zeros)(shape, self.dtype) for shape in self.shapes])
-        if self.run:
-            self.run(addresses((*inputs, *targets[:-1]), targets[-1]))
-        return targets
+    def results(self, inputs: tuple[np.ndarray, ...]) -> Any:
+        others = [(np.empty if self.run else np.zeros)(shape, self.dtype) for shape in self.shapes[:-1]]
+        return *others, self.result((*inputs, *others), None)
 
     def _can_write(self, out: np.ndarray, inputs: Sequence[np.ndarray]) -> bool:
         for source in inputs:
@@ -60,8 +62,7 @@ def planned(trace: Callable[..., None], arrays: int, dtype: np.dtype, batch: int
     plan = Plan(batch, dtype, parts_for(batch * work))
     trace(plan, *(plan.external(str(index)) for index in range(arrays)))
     program = Program(plan)
-    call, size = program.caller(list(plan.inputs)), program.workspace_size
-    return lambda pointers: call(this_thread.workspace.reserve(size), *pointers)
+    return Run(program.only_segment().launch, max(1, program.workspace_size))
 
 
 def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants: Any, parts: int) -> Run:
@@ -70,8 +71,8 @@ def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants
     pack, rest = struct.Struct(f"{len(dtypes)}q").pack, launcher.words[8 * len(dtypes) :]
     if parts == 1:
         alone = launcher.alone()
-        return lambda pointers: alone(pack(*pointers) + rest)
-    return lambda pointers: launcher(pack(*pointers) + rest, parts)
+        return Run(lambda pointers: alone(pack(*pointers) + rest))
+    return Run(lambda pointers: launcher(pack(*pointers) + rest, parts))
 
 
 def _frozen(value: Any) -> Hashable:

@@ -21,7 +21,6 @@ from fastbp.passes import direct
 from fastbp.passes.reductions import LINE, padded
 from fastbp.passes.transposing import transpose_samples
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.program import this_thread
 from fastbp.runtime.symbols import Reference, Tensor
 
 
@@ -134,11 +133,7 @@ def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Operation
         joined *= math.ceil(sums.LONG_ROW / (joined * channels))
     sizes = sums.Terms(size // (channels * plane), channels, plane, joined, padded(joined * channels) + LINE)
     run = launched(sums.parallel_channel_sums, [FLOAT64, dtype, dtype], sizes, parts=parts)
-
-    def with_totals(addresses: list[int]) -> None:
-        run([this_thread.workspace.reserve(parts * sizes.stride * FLOAT64.itemsize), *addresses])
-
-    return Operation(with_totals, dtype, [(channels,)])
+    return Operation(run._replace(workspace_size=parts * sizes.stride * FLOAT64.itemsize), dtype, [(channels,)])
 
 
 def bias_grad(delta: ArrayLike, channels_first: bool = False, *, out: np.ndarray | None = None) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fastbp.geometry import Convolution
 from fastbp.passes import direct, regrouping, winograd
 from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place
-from fastbp.passes.products import steps
+from fastbp.passes.operands import steps
 from fastbp.passes.tiling import Tiling, choose
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor

@@ -8,9 +8,9 @@ import numpy as np
 from fastbp.geometry import Convolution
 from fastbp.kernels import im2row
 from fastbp.kernels.im2row import Axis, Window
-from fastbp.passes import products
+from fastbp.passes import products, weight_gradients
 from fastbp.passes.elementwise import NOTHING, Epilogue, finish_in_place, staged
-from fastbp.passes.products import View, Weights, grid, steps
+from fastbp.passes.operands import View, Weights, grid, steps
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
 
@@ -79,7 +79,7 @@ def forward(plan: Plan, conv: Convolution, x: Tensor, w: Reference, y: Tensor, e
 
 def weight_gradient(plan: Plan, conv: Convolution, x: Tensor, delta: Tensor, out: Reference) -> None:
     """∂F = φ(x)ᵀ·δ"""
-    products.weight_gradient(plan, _patches(plan, conv, x), delta, out)
+    weight_gradients.weight_gradient(plan, _patches(plan, conv, x), delta, out)
 
 
 def input_gradient(plan: Plan, conv: Convolution, delta: Tensor, w: Reference, dx: Tensor, epilogue: Epilogue) -> None:

@@ -18,7 +18,7 @@ from fastbp.kernels.im2row import Axis
 from fastbp.kernels.matmul import Finish, Left, Result, Right
 from fastbp.kernels.winograd import Image, Spectrum
 from fastbp.passes.elementwise import Epilogue
-from fastbp.passes.products import AHEAD, Weights, blocked, choose_tile, steps
+from fastbp.passes.operands import AHEAD, Weights, blocked, choose_tile, steps
 from fastbp.passes.reductions import LINE, Shares, padded
 from fastbp.passes.tiling import Tiling
 from fastbp.runtime.plan import SPAN, Block, Plan

@@ -119,7 +119,8 @@ class Launcher:
 
     def __call__(self, words: Words, parts: int) -> None:
         if parts == 1 or not _busy.acquire(False):
-            return (self._alone or self.alone())(words)
+            (self._alone or self.alone())(words)
+            return
         try:
             if _is_forked:
                 self._with_helpers(words, parts)

@@ -90,9 +90,10 @@ class Segment:
         self._frame[: len(leaves)] = array.array("q", map(as_word, leaves))
         self._frame[runner.WORK_ADDRESS], self._frame[runner.TICKS] = entry_address(runner.work, description), 0
 
-    def launch(self, inputs: Sequence[int], options: tuple[int, int, int] | None = None) -> None:
+    def launch(self, inputs: list[int], options: tuple[int, int, int] | None = None) -> None:
         """`inputs` start with the workspace's address. `options` are the first step, the steps and the ticks."""
-        frame = self._frame + array.array("q", inputs)
+        frame = self._frame[:]
+        frame.fromlist(inputs)
         frame[0] = words = frame.buffer_info()[0]
         if options:
             frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = options
@@ -138,13 +139,18 @@ class Program:
         """Whether it never leaves compiled code."""
         return not any(isinstance(phase, PythonCall) for section in self.plan.sections.values() for phase in section)
 
+    def only_segment(self, section: str = "main") -> Segment:
+        """If it `is_compiled`."""
+        (segment,) = self.segments(section)
+        assert isinstance(segment, Segment)
+        return segment
+
     def caller(self, names: Sequence[str], section: str = "main") -> Callable[..., None]:
         """A faster `run` of one step, if it `is_compiled`: a function of the workspace's address and these inputs."""
         places = {name: place for place, name in enumerate(names, 2)}
         arrange = operator.itemgetter(1, *(places.get(name, 0) for name in self.plan.inputs), 0)
-        (segment,) = self.segments(section)
-        assert isinstance(segment, Segment)
-        return lambda *values: segment.launch(arrange((0, *values)))
+        segment = self.only_segment(section)
+        return lambda *values: segment.launch([*arrange((0, *values))])
 
     def run(
         self,

@@ -116,6 +116,9 @@ class Address:
     def __getitem__(self, offset: Any) -> Scalar:
         return Scalar(BUILDER.get().load((self + offset).value), self.dtype)
 
+    def __setitem__(self, offset: Any, number: Scalar) -> None:
+        BUILDER.get().store(as_scalar(number, self.dtype), (self + offset).value)
+
 
 @dataclass(frozen=True, eq=False)
 class Tile:
