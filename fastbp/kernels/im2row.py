@@ -130,6 +130,35 @@ def col2im(rows: Pointer, images: Pointer, window: Window, first: int, count: in
         sample, iy = (sample, iy + 1) if iy + 1 < y.size else (sample + 1, 0)
 
 
+@kernel
+def col2im_planes(rows: Pointer, images: Pointer, window: Window, first: int, count: int) -> None:
+    """As `col2im`, with channels first: images[n, c, y, x] = Σ rows[(n, oy, ox), (c, ky, kx)].
+
+    It goes number by number, which for a few channels is faster than moving them last and back.
+    """
+    y, x, channels = window
+    row_size = channels * y.kernel * x.kernel
+    for line in range(first, first + count):
+        sample, iy = line // y.size, line % y.size
+        terms, oy, ky, oy_step, ky_step = readers(y, iy)
+        start = (sample * y.out + oy) * x.out * row_size + ky * x.kernel
+        step = oy_step * x.out * row_size + ky_step * x.kernel
+        for c in range(channels):
+            fill_zeros(images + ((sample * channels + c) * y.size + iy) * x.size, x.size)
+        for kx in range(x.kernel if terms else 0):
+            shift = kx * x.dilation - x.before
+            low, high = max(0, -(shift // x.stride)), min(x.out, (x.size - 1 - shift) // x.stride + 1)
+            for c in range(channels):
+                source = rows + (start + low * row_size + c * y.kernel * x.kernel + kx)
+                target = images + (((sample * channels + c) * y.size + iy) * x.size + low * x.stride + shift)
+                for i in range(high - low):
+                    total = source[i * row_size]
+                    for term in range(1, terms):
+                        total += source[term * step + i * row_size]
+                        do_not_unroll()
+                    target[i * x.stride] += total
+
+
 @njit(parallel=True, nogil=True, **OPTIONS)
 def parallel_im2row(images: Pointer, rows: Pointer, y: Axis, x: Axis, channels: int, lines: int, parts: int) -> None:
     """`im2row` on all cores, for `lines` = N·OH. The window comes in pieces, as prange takes no nested tuple."""
@@ -139,8 +168,13 @@ def parallel_im2row(images: Pointer, rows: Pointer, y: Axis, x: Axis, channels: 
 
 
 @njit(parallel=True, nogil=True, **OPTIONS)
-def parallel_col2im(rows: Pointer, images: Pointer, y: Axis, x: Axis, channels: int, lines: int, parts: int) -> None:
-    """`col2im` on all cores, for `lines` = N·H."""
+def parallel_col2im(
+    rows: Pointer, images: Pointer, y: Axis, x: Axis, channels: int, lines: int, channels_first: int, parts: int
+) -> None:
+    """`col2im` or `col2im_planes` on all cores, for `lines` = N·H."""
     for part in prange(parts):
         first, count = share(lines, np.int64(part), parts)
-        col2im(rows, images, Window(y, x, channels), first, count)
+        if channels_first:
+            col2im_planes(rows, images, Window(y, x, channels), first, count)
+        else:
+            col2im(rows, images, Window(y, x, channels), first, count)

@@ -7,7 +7,7 @@ from fastbp.kernels.activations import Elementwise, apply
 from fastbp.kernels.copying import fill_zeros
 from fastbp.kernels.im2row import Window, readers
 from fastbp.runtime.compiler import kernel
-from fastbp.simd.bridge import Pointer
+from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.functions import where
 from fastbp.simd.memory import load_like, repeated, splat, store, zeros
 from fastbp.simd.system import do_not_unroll
@@ -18,7 +18,13 @@ class Pooled(NamedTuple):
     """Two arrays of the output's shape. A winner is the kernel offset ky·kw + kx of a window's largest value."""
 
     values: Pointer
-    winners: Pointer
+    winners: Pointer  # or None, if no backward pass will come
+
+
+@formula
+def store_winners(out: Pooled, at: Index, winners: Vector, count: Index) -> None:
+    if out.winners is not None:
+        store(out.winners + at, winners, count)
 
 
 @kernel
@@ -50,7 +56,7 @@ def max_pool(
                             best, winner = where(wins, value, best), where(wins, repeated(offset, shape), winner)
                 at, room = (line * x.out + ox) * channels + c, (x.out - ox) * channels - c
                 store(out.values + at, apply(f, best), room)
-                store(out.winners + at, winner, room)
+                store_winners(out, at, winner, room)
         sample, oy = (sample, oy + 1) if oy + 1 < y.out else (sample + 1, 0)
 
 

@@ -49,8 +49,8 @@ class MaxPool2d(_Pool):
         self._slide(self.dilation, self.ceil_mode)
 
     def forward(self, site: Site, x: Tensor) -> Traced:
-        window = self.sliding.window(x.shape)
-        y, winners = pooling.max_pool(site.plan, x, window, site.activation)
+        window, winners = self.sliding.window(x.shape), site.plan.tensor(self.output_shape(x.shape))
+        y = pooling.max_pool(site.plan, x, window, winners if site.training else None, site.activation)
         return Traced(y, lambda delta, _: pooling.max_pool_backward(site.plan, delta, winners, window))
 
 

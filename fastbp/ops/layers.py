@@ -14,7 +14,7 @@ from fastbp.ops.layouts import Layout
 from fastbp.ops.operation import ELEMENT_WORK, Operation, planned, remembered
 from fastbp.passes import convolution, pooling
 from fastbp.passes.elementwise import NOTHING, Epilogue
-from fastbp.passes.reductions import bias_gradient
+from fastbp.passes.reductions import LINE, bias_gradient
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference
 
@@ -131,29 +131,37 @@ def conv2d_backward(
 
 class _MaxPool:
     def __init__(self, x: Shape, channels_first: bool, kernel_size: Any, stride: Any, *sizes: Any) -> None:
-        self.layout, self.x = Layout(channels_first), x
-        self.sample = self.layout.sample_shape(x, "x")
+        height, width, channels = Layout(channels_first).sample_shape(x, "x")
+        self.layout = Layout(channels_first or channels == 1)
+        # All planes are pooled alike, so those of several samples can fill the vectors together.
+        wanted = math.ceil(LINE / channels) if self.layout.channels_first else 1
+        joined = max(count for count in range(1, wanted + 1) if x[0] % count == 0)
+        self.batch, self.sample = x[0] // joined, (height, width, joined * channels)
         sliding = Sliding.of(2, kernel_size, kernel_size if stride is None else stride, *sizes)
         self.window: Window = sliding.check_pooling().window(self.sample)
         self.pooled = self.window.y.out, self.window.x.out, self.window.channels
-        self.y, self._work = self.layout.users_shape(x[0], self.pooled), 2 * ELEMENT_WORK * math.prod(self.sample)
+        self.x, self.y = x, Layout(channels_first).users_shape(x[0], (*self.pooled[:2], channels))
+        self._work = ELEMENT_WORK * height * width * max(LINE, self.window.channels)
 
     def forward(self, dtype: np.dtype, _: None) -> Operation:
         def trace(plan: Plan, x: Reference, out: Reference) -> None:
             images = self.layout.read(plan, x, self.sample)
-            self.layout.write(plan, out, self.pooled, lambda y: pooling.max_pool(plan, images, self.window, out=y))
+            self.layout.write(
+                plan, out, self.pooled, lambda y: pooling.max_pool(plan, images, self.window, None, out=y)
+            )
 
-        return Operation(planned(trace, 2, dtype, self.x[0], self._work), dtype, [self.y])
+        return Operation(planned(trace, 2, dtype, self.batch, self._work), dtype, [self.y])
 
     def backward(self, dtype: np.dtype, delta_shape: Shape) -> Operation:
         expect_shape(delta_shape, self.y, "delta")
 
         def trace(plan: Plan, x: Reference, delta: Reference, out: Reference) -> None:
-            winners = pooling.max_pool(plan, self.layout.read(plan, x, self.sample), self.window)[1]
+            winners = plan.tensor(self.pooled)
+            pooling.max_pool(plan, self.layout.read(plan, x, self.sample), self.window, winners)
             job = plan, self.layout.read(plan, delta, self.pooled), winners, self.window
             self.layout.write(plan, out, self.sample, lambda dx: pooling.max_pool_backward(*job, dx))
 
-        return Operation(planned(trace, 3, dtype, self.x[0], 2 * self._work), dtype, [self.x])
+        return Operation(planned(trace, 3, dtype, self.batch, 3 * self._work), dtype, [self.x])
 
 
 def max_pool2d(

@@ -23,13 +23,15 @@ from fastbp.passes.transposing import transpose_samples
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
 
+FEW_CHANNELS = 8  # transposing fewer does not pay
+
 
 class _Patches:
     """The geometry of φ for one batch of images."""
 
     def __init__(self, x_shape: Any, channels_first: bool, *sizes: Any) -> None:
         self.x_shape = tuple(whole_number(size, "x_shape", 0, math.inf) for size in np.atleast_1d(x_shape).tolist())
-        self.layout = Layout(channels_first)
+        self.layout = Layout(bool(channels_first))
         self.sample, self.batch = self.layout.sample_shape(self.x_shape, "x"), self.x_shape[0]
         self.window: Window = Sliding.of(2, *sizes).window(self.sample)
         y, x, channels = self.window
@@ -37,7 +39,6 @@ class _Patches:
         check_size((self.positions, self.taps * channels), "one sample's rows")
         self.shape = self.batch * self.positions, self.taps * channels
         self.work = ELEMENT_WORK * self.positions * self.shape[1]  # of one sample
-        self.is_transposed = channels_first and channels > 1
 
 
 @remembered
@@ -48,7 +49,7 @@ def _im2row(dtype: np.dtype, *form: Any) -> Operation:
         rows = direct.gather(plan, p.layout.read(plan, x, p.sample), p.window)
         transpose_samples(plan, rows, p.taps, out, p.positions)
 
-    if p.is_transposed:
+    if p.layout.channels_first and p.window.channels > 1:
         return Operation(planned(trace, 2, dtype, p.batch, p.work), dtype, [p.shape])
     lines, parts = p.batch * p.window.y.out, parts_for(p.batch * p.work)
     return Operation(launched(parallel_im2row, [dtype] * 2, *p.window, lines, parts=parts), dtype, [p.shape])
@@ -63,10 +64,11 @@ def _col2im(dtype: np.dtype, rows_shape: Shape, *form: Any) -> Operation:
         rows = transpose_samples(plan, Tensor(given, (p.positions, p.shape[1])), p.sample[-1], matrices=p.positions)
         p.layout.write(plan, out, p.sample, lambda x: direct.scatter(plan, rows, p.window, Tensor(x, p.sample)))
 
-    if p.is_transposed:
+    if p.layout.channels_first and p.window.channels >= FEW_CHANNELS:
         return Operation(planned(trace, 2, dtype, p.batch, p.work), dtype, [p.x_shape])
     lines, parts = p.batch * p.window.y.size, parts_for(p.batch * p.work)
-    return Operation(launched(parallel_col2im, [dtype] * 2, *p.window, lines, parts=parts), dtype, [p.x_shape])
+    sizes = *p.window, lines, p.layout.channels_first or p.window.channels == 1
+    return Operation(launched(parallel_col2im, [dtype] * 2, *sizes, parts=parts), dtype, [p.x_shape])
 
 
 def im2row(

@@ -21,7 +21,6 @@ from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU
 from fastbp.simd.values import Shape
 
-PRIVATE_BYTES = 2**16  # weights up to this size cost each part less to pack for itself than to fetch from others
 FEW_ROWS = 16  # too few to repay packing the weights
 FEW_COLUMNS = 4  # too few to fill a vector
 DOT_DEPTH = 32  # for each of the few, to repay adding up the lanes of dot products
@@ -37,7 +36,7 @@ class _Product:
         self.flops = 2 * weights.groups * self.rows * self.depth * self.columns
         self.is_small = self.depth * self.columns * plan.dtype.itemsize <= CPU.block_bytes
         can_stay = weights.is_matrix and not (weights.transposed or a.depthwise or plan.keeps_weights)
-        self.reads_in_place = can_stay and self.rows <= (LEAST_ROWS * plan.parts if self.is_small else FEW_ROWS)
+        self.reads_in_place = can_stay and self.rows <= (2 * FEW_ROWS * plan.parts if self.is_small else FEW_ROWS)
 
     def _in_place(self, offset: Index) -> Right:
         return unpacked(self.weights.data + offset, self.weights.stride, self.columns, self.tile)
@@ -63,7 +62,8 @@ class _Product:
         plan, weights, width, per_sample = self.plan, self.weights, self.tile.width, len(self.a.rows)
         if self.reads_in_place:
             b = self._in_place(0)
-        elif weights.packed_size(width) * plan.dtype.itemsize <= PRIVATE_BYTES and not plan.keeps_weights:
+        elif weights.packed_size(width) * plan.dtype.itemsize <= CPU.block_bytes and not plan.keeps_weights:
+            # Packing small weights costs each part less than fetching them from the others' caches.
             b = weights.pack_whole(plan.each_part(self.columns), Shares(plan, weights.packed_size(width)).own, width)
         else:
             b = weights.pack_shared(plan, plan.before(self.columns, width), width)
@@ -151,7 +151,7 @@ class _Product:
         if is_plain and w.transposed and rows <= 2 * FEW_ROWS and not plan.keeps_weights:
             if rows <= depth / DOT_DEPTH and (rows <= FEW_ROWS / 2 or columns < LINE * plan.parts):
                 return self.by_dots_with_rows
-            if depth * columns * plan.dtype.itemsize > PRIVATE_BYTES:
+            if not self.is_small:
                 return self.by_transposes
         if w.groups > 1 or a.depthwise or self.is_small:
             return self.by_rows

@@ -46,6 +46,17 @@ def test_both_are_products_with_an_explicit_matrix(rng, channels_first):
     assert_close(ops.col2im(rows, x.shape, (3, 2), **options).ravel(), m.T @ rows.ravel())
 
 
+@given(slidings(), st.integers(1, 3), channel_counts, seeds)
+def test_channels_first_col2im_is_the_adjoint(case, batch, channels, seed):
+    (size, kernel, sliding), rng = case, np.random.default_rng(seed)
+    shape = batch, channels, *size
+    indices = ops.im2row_indices(shape, kernel, **sliding, channels_first=True)
+    rows = at_page_end(rng.standard_normal(indices.shape))
+    with guarded(shape, float) as x:
+        ops.col2im(rows, shape, kernel, **sliding, channels_first=True, out=x)
+    assert_close(x.ravel(), np.bincount(indices.ravel() + 1, rows.ravel(), x.size + 1)[1:], floor=1)
+
+
 def test_channels_first_orders_columns_by_channel(rng):
     x = rng.standard_normal((2, 3, 5, 6))
     np.testing.assert_array_equal(ops.im2row(x, 2, channels_first=True)[1], x[0, :, :2, 1:3].ravel())

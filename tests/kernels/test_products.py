@@ -70,6 +70,28 @@ def test_large_dense(rng, dtype, sizes, threads):
     check_dense(rng, dtype, *sizes)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("few", [1, 2, 3, 4, 7, 16, 31])
+def test_dense_with_few_rows_inputs_or_outputs(rng, dtype, few, threads):
+    fb.set_num_threads(threads)
+    for sizes in [(few, 2077, 203), (few, 37, 2077), (few, 9, 2077), (53, 2077, few), (53, few, 2077)]:
+        check_dense(rng, dtype, *sizes)
+
+
+@pytest.mark.parametrize("sizes", [(1, 10**6, 1), (3, 200_000, 40)])
+def test_long_dot_products_keep_their_digits(sizes):
+    rows, depth, columns = sizes
+    a, w = np.full((rows, depth), 0.1, np.float32), np.full((columns, depth), 0.3, np.float32)
+    truth = np.full((rows, columns), depth * float(a[0, 0]) * float(w[0, 0]))
+    assert_close(ops.dense(a, w.T), truth)
+    assert_close(ops.dense_backward(a, truth.astype(np.float32), w)[0], truth)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_convolution_of_a_few_positions_reads_large_filters_in_place(rng, dtype, stride):
+    check_convolution(rng, dtype, (1, 3, 4, 101), (2, 3), 131, stride=(stride, stride), padding=((1, 1), (0, 2)))
+
+
 def check_convolution(rng, dtype, x_shape, kernel, filters, groups=1, **sliding):
     x, w = normal(rng, dtype, *x_shape), normal(rng, dtype, *kernel, x_shape[3] // groups, filters)
     b = normal(rng, dtype, filters)
@@ -167,6 +189,9 @@ def test_max_pool(dtype, case, batch, channels, seed):
         ops.max_pool2d_backward(delta, x, kernel, **sliding, out=dx)
     np.testing.assert_array_equal(y, truth)
     assert_close(dx, twins.max_pool2d(x, kernel, delta, **sliding))
+    x, delta, y, dx = (np.moveaxis(images, 3, 1) for images in (x, delta, y, dx))
+    np.testing.assert_array_equal(ops.max_pool2d(x, kernel, **sliding, channels_first=True), y)
+    assert_close(ops.max_pool2d_backward(delta, x, kernel, **sliding, channels_first=True), dx)
 
 
 def test_channels_first(rng):
