@@ -12,7 +12,7 @@ from fastbp.kernels import copying
 from fastbp.kernels.activations import Elementwise, Nonlinearity
 from fastbp.kernels.batch_norm import PerChannel
 from fastbp.layers.activations import ElementwiseLayer, ReLU
-from fastbp.layers.base import Backward, Shape
+from fastbp.layers.base import Backward, Layer, Shape
 from fastbp.layers.linear import Dense
 from fastbp.layers.normalisation import BatchNorm
 from fastbp.layers.pooling import MaxPool2d
@@ -69,9 +69,7 @@ class Tracer:
                 records.append(Record(node, x.shape, gate))
                 continue
             norm = self._absorbed_norm(node, waiting)
-            following = waiting[0].layer if waiting and node.layer.applies_activation else None
-            fused = following.nonlinearity() if isinstance(following, ElementwiseLayer) else None
-            fused = fused if fused and (fused.saves_output or not self.training) else None
+            fused = _fusable(waiting[0].layer) if waiting and node.layer.applies_activation else None
             y, backward = node.layer.forward(Site(self, node, fused.value if fused else None, norm), x)
             x = y.reshape(node.output_shape)
             if backward:
@@ -121,6 +119,12 @@ class Tracer:
             self.plan.after(1).call(copying.copy, values, self.weight(name), math.prod(self.model.slots[name].shape))
         if self.random_layers:
             self.plan.after(1).call(copying.count_up, self.random_state() + 1)
+
+
+def _fusable(layer: Layer) -> Nonlinearity | None:
+    """The other activations must save their slopes, and are costly enough to run faster in a loop of their own."""
+    f = layer.nonlinearity() if isinstance(layer, ElementwiseLayer) else None
+    return f if f and f.saves_output else None
 
 
 def _pool_before_relu(nodes: Sequence[Node]) -> list[Node]:

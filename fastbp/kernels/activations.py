@@ -115,7 +115,8 @@ def gelu(approximate: str) -> Nonlinearity:
 
 @formula
 def apply(function: Elementwise | None, z: Vector) -> Vector:
-    return z if function is None else function.function(z)
+    """Row by row, for a whole tile's intermediate values would not fit the registers."""
+    return z if function is None else Tile.stack([function.function(row) for row in z.split()])
 
 
 @formula
