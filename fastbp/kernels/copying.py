@@ -24,6 +24,11 @@ def copy(source: Pointer, target: Pointer, count: int) -> None:
 @kernel
 def copy_columns(source: Pointer, source_stride: int, target: Pointer, stride: int, rows: int, columns: int) -> None:
     """target[i·stride + j] = source[i·source_stride + j]"""
+    if columns <= 4:  # number by number is faster than a vector in pieces
+        for j in range(columns):
+            for i in range(rows):
+                target[i * stride + j] = source[i * source_stride + j]
+        return
     for i in range(rows):
         for j in range(0, columns, lanes(target)):
             store(target + (i * stride + j), load(source + (i * source_stride + j), columns - j), columns - j)

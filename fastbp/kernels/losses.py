@@ -125,14 +125,23 @@ def term_and_slope(criterion: Criterion, z: Vector, y: Vector, setting: Vector) 
 
 @kernel
 def elementwise_loss(
-    rows: Rows, targets: Pointer, criterion: Criterion, settings: Pointer, smoothing: float, weighting: Weighting
+    rows: Rows,
+    joined: int,
+    targets: Pointer,
+    criterion: Criterion,
+    settings: Pointer,
+    smoothing: float,
+    weighting: Weighting,
 ) -> None:
-    """term = column's weight · criterion(z, y), for targets y of (count, size) smoothed towards ½."""
-    size, total, share = rows.size, cast(splat(0, rows.z), rows.total), inverse(weighting.total[0])
-    for i in range(rows.count):
-        weight = row_weight(weighting, i)
+    """term = column's weight · criterion(z, y), for targets y of (count, size) smoothed towards ½.
+
+    It takes `joined` rows of the same weight as one, so the columns' settings and weights must repeat that often.
+    """
+    total, share = cast(splat(0, rows.z), rows.total), inverse(weighting.total[0])
+    for i in range(0, rows.count, joined):
+        weight, size = row_weight(weighting, i), min(joined, rows.count - i) * rows.size
         for j in range(0, size, lanes(targets)):
-            at, n = i * size + j, size - j
+            at, n = i * rows.size + j, size - j
             y = load(targets + at, n) * (1 - smoothing) + smoothing / 2
             term, slope = term_and_slope(criterion, load(rows.z + at, n), y, load(settings + j, n))
             weights = load(weighting.columns + j, n) * weight

@@ -18,7 +18,7 @@ from fastbp.ops.arrays import FLOAT64, Shape, checked_output, expect_shape, oper
 from fastbp.ops.layouts import Layout
 from fastbp.ops.operation import ELEMENT_WORK, Operation, launched, planned, remembered
 from fastbp.passes import direct
-from fastbp.passes.reductions import LINE, padded
+from fastbp.passes.reductions import LINE, padded, rows_in_whole_lines
 from fastbp.passes.transposing import transpose_samples
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
@@ -128,9 +128,9 @@ def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Operation
     size, channels = math.prod(shape), shape[1 if channels_first else -1]
     if not size:
         return Operation(None, dtype, [(channels,)])
-    plane, parts = math.prod(shape[2:]) if channels_first else 1, parts_for(ELEMENT_WORK * size)
+    plane, parts = math.prod(shape[2:]) if channels_first and channels > 1 else 1, parts_for(ELEMENT_WORK * size)
     # Rows are joined until they fill whole vectors and, if they must come from memory, until they are long.
-    joined = LINE // math.gcd(LINE, channels) if plane == 1 and channels < sums.LONG_ROW else 1
+    joined = rows_in_whole_lines(channels) if plane == 1 and channels < sums.LONG_ROW else 1
     if plane == 1 and size > 2**22 * parts:
         joined *= math.ceil(sums.LONG_ROW / (joined * channels))
     sizes = sums.Terms(size // (channels * plane), channels, plane, joined, padded(joined * channels) + LINE)

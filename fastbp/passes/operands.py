@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import reduce
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def steps(count: int, stride: int = 1) -> np.ndarray:
 
 def grid(*axes: np.ndarray) -> np.ndarray:
     """Every sum of one offset from each axis, the last varying fastest."""
-    return sum(np.ix_(*axes), np.int64(0)).ravel()
+    return reduce(np.add.outer, axes).ravel()
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,10 @@ class View:
     @property
     def is_matrix(self) -> bool:
         """Whether it is the tensor itself, with a row for each pixel."""
-        return self.is_whole and self.taps.tolist() == [0] and not self.depthwise
+        return self.taps.tolist() == [0] and not self.depthwise and self.is_whole
 
     def row_table(self, samples: int) -> np.ndarray:
-        return np.append(grid(steps(samples, self.tensor.size), self.rows), steps(AHEAD, 0))
+        return np.concatenate([grid(steps(samples, self.tensor.size), self.rows), steps(AHEAD, 0)])
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class AxisWeights:
 def resample(plan: Plan, x: Tensor, along_y: AxisWeights, along_x: AxisWeights) -> Tensor:
     """One axis at a time, if that saves terms, or lets few channels fill the vectors a whole line at a time."""
     channels, overlaps = x.channels, len(along_y.weights) >= 2 * max(along_y.size, along_y.out)
-    if 1 in (along_y.out, along_y.size) or not (overlaps or channels <= LINE):
+    if along_y.out == along_y.size == 1 or not (overlaps or channels <= LINE):
         return _resample(plan, x, along_y, along_x)
 
     def by_lines(image: Tensor, width: int) -> Tensor:

@@ -1,5 +1,7 @@
 """Gradients that the parts add up separately, each over its own samples."""
 
+import math
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -32,7 +34,15 @@ def add_up(plan: Plan, shares: Reference, stride: int, parts: int, total: Refere
     block.call(sums.sum_parts, shares + block.first, stride, parts, total + block.first, block.count)
 
 
+def rows_in_whole_lines(channels: int) -> int:
+    return LINE // math.gcd(LINE, channels)
+
+
 def bias_gradient(plan: Plan, delta: Tensor, out: Reference) -> None:
-    shares, block = Shares(plan, delta.channels, np.float64), plan.pixels(delta)
-    block.call(sums.column_sums, block.of(delta), shares.own, block.count, delta.channels, block.resumed)
-    shares.add_up(block.parts, out)
+    channels, joined = delta.channels, rows_in_whole_lines(delta.channels)
+    # Short rows go several at a time. Their totals lie end to end, as if they were those of more parts.
+    joined = joined if channels < LINE and delta.pixels % joined == 0 else 1
+    rows = delta.reshape((delta.pixels // joined, joined * channels))
+    shares, block = Shares(plan, rows.channels, np.float64), plan.pixels(rows)
+    block.call(sums.column_sums, block.of(rows), shares.own, block.count, rows.channels, block.resumed)
+    add_up(plan, shares.data, shares.stride // joined, block.parts * joined, out, channels)

@@ -41,14 +41,15 @@ def kernel(function: Function) -> Function:
 
 def flatten(argument: Any, words: list[Any]) -> Any:
     """Appends an argument's numbers and pointers to `words`, and returns a hashable description of its type."""
+    if isinstance(argument, (int, Affine, np.integer)):
+        words.append(argument)
+        return int
     if isinstance(argument, tuple):
         return (type(argument), *[flatten(member, words) for member in argument])
     if argument is None or isinstance(argument, Static):
         return argument
     words.append(argument)
-    if isinstance(argument, int | Affine | np.integer):
-        return int
-    return argument.dtype.char if isinstance(argument, Reference | np.ndarray) else float
+    return argument.dtype.char if isinstance(argument, (Reference, np.ndarray)) else float
 
 
 def _numba_type(description: Any) -> types.Type:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fastbp.runtime.plan import PART, START, Loop, Plan, PythonCall
-from fastbp.runtime.symbols import Affine, Buffer, Reference
+from fastbp.runtime.symbols import WORKSPACE, Affine, Buffer, Reference, variable
 
 ALIGNMENT = 64
 SLACK = 320  # bytes after every buffer: the micro-kernel reads its last vectors whole, and ignores the extra lanes
@@ -56,6 +56,8 @@ def _uses(plan: Plan) -> dict[Buffer, Use]:
 
 def bypass_deliveries(plan: Plan) -> dict[Buffer, Reference]:
     """Where one call writes a buffer and a delivery alone reads it, drops the delivery. Returns where they now lie."""
+    if not plan.deliveries:
+        return {}
     references = Counter(reference.base for *_, reference in _references(plan) if isinstance(reference.base, Buffer))
     seen_by_python = {reference.base for _, _, loop, _, reference in _references(plan) if not loop}
     homes = {}
@@ -82,7 +84,7 @@ def _first_fit(requests: dict[Buffer, tuple[int, list[float]]]) -> tuple[dict[Bu
 
 
 def place(plan: Plan, elsewhere: Container[Buffer]) -> tuple[dict[Buffer, Affine], int]:
-    """Each buffer's offset in bytes, and the size of the workspace."""
+    """Each buffer's address, and the size of the workspace."""
     shared, private, shift = {}, {}, {}
     for buffer, use in _uses(plan).items():
         if buffer in elsewhere:
@@ -96,7 +98,7 @@ def place(plan: Plan, elsewhere: Container[Buffer]) -> tuple[dict[Buffer, Affine
             shared[buffer] = buffer.size, use.phases
     shared_offsets, shared_size = _first_fit(shared)
     private_offsets, private_size = _first_fit(private)
-    offsets = {buffer: Affine({}, offset) for buffer, offset in shared_offsets.items()}
+    offsets = {buffer: variable(WORKSPACE) + offset for buffer, offset in shared_offsets.items()}
     for buffer, offset in private_offsets.items():
-        offsets[buffer] = PART * private_size + START * shift[buffer] + (shared_size + offset)
+        offsets[buffer] = variable(WORKSPACE) + PART * private_size + START * shift[buffer] + (shared_size + offset)
     return offsets, shared_size + plan.parts * private_size

@@ -15,7 +15,7 @@ from fastbp.runtime import layout, runner
 from fastbp.runtime.compiler import entry_address, flatten
 from fastbp.runtime.plan import Loop, Plan, PythonCall
 from fastbp.runtime.pool import Launcher, as_word
-from fastbp.runtime.symbols import WORKSPACE, Affine, Buffer, Reference, Tensor, address, variable
+from fastbp.runtime.symbols import Affine, Buffer, Reference, Tensor, address
 
 INDEX = np.dtype(np.int64)
 NO_WORDS, NO_MEMORY = np.empty(0, INDEX), np.empty(0, np.uint8)
@@ -75,13 +75,16 @@ class Segment:
             for call in loop.calls:
                 assert len(call.words) <= runner.MAX_WORDS
                 first_word, first_term = len(words), len(terms)
-                for index, value in enumerate(map(resolve, call.words)):
-                    words.append(value.constant)
-                    terms += [runner.TermRow(index, name, factor) for name, factor in value.terms.items() if factor]
+                for index, word in enumerate(call.words):
+                    if type(word) is not int:
+                        value = resolve(word)
+                        terms += [runner.TermRow(index, name, factor) for name, factor in value.terms.items() if factor]
+                    words.append(word if type(word) is int else value.constant)
                 entry = entry_address(call.kernel, call.description)
                 calls.append(runner.CallRow(entry, first_word, len(words), first_term, len(terms)))
         starts = list(itertools.accumulate(map(len, phases), initial=0))
-        self._arrays = [np.array(table, INDEX) for table in (starts, loops, calls, terms, words)]
+        rows = map(itertools.chain.from_iterable, (loops, calls, terms))
+        self._arrays = [np.fromiter(table, INDEX) for table in (starts, *rows, words)]
         counts = len(phases), len(calls), 1 + len(plan.inputs)
         tables = runner.Tables(*counts, *self._arrays, runner.YIELD_ADDRESS)  # type: ignore[call-arg]
         leaves: list[Any] = []
@@ -114,7 +117,7 @@ class Program:
     def _resolve(self, word: Any) -> Affine:
         if isinstance(word, Reference):
             base = self._homes.get(word.base, word.base) if isinstance(word.base, Buffer) else word.base
-            start = self._offsets[base] + variable(WORKSPACE) if isinstance(base, Buffer) else self._resolve(base)
+            start = self._offsets[base] if isinstance(base, Buffer) else self._resolve(base)
             return start + word.offset * word.dtype.itemsize
         return word if isinstance(word, Affine) else Affine({}, as_word(word))
 

@@ -18,7 +18,7 @@ START, COUNT, SPAN, RESUMED, PART, STEP, FRAME, WORKSPACE, FIRST_INPUT = range(9
 _AFTER_HEADER = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)  # never changed, but a frozen one takes three times as long to make
 class Affine:
     """constant + Σ coefficient·variable, which the runner works out before each call."""
 
@@ -28,7 +28,9 @@ class Affine:
     def __add__(self, other: Index) -> Affine:
         if not isinstance(other, Affine):
             return Affine(self.terms, self.constant + int(other))
-        terms = {name: self.terms.get(name, 0) + other.terms.get(name, 0) for name in self.terms | other.terms}
+        terms = self.terms.copy()
+        for name, factor in other.terms.items():
+            terms[name] = terms.get(name, 0) + factor
         return Affine(terms, self.constant + other.constant)
 
     def __mul__(self, factor: int) -> Affine:
@@ -50,7 +52,7 @@ class Buffer:
     private: bool = False  # each part has its own, valid for one turn of one loop
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Reference:
     """A typed pointer into a buffer, into an array, or to wherever one of the run's inputs points."""
 

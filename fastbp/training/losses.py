@@ -16,7 +16,7 @@ from fastbp.kernels import losses
 from fastbp.layers.base import Shape
 from fastbp.model import Model
 from fastbp.parts import Part
-from fastbp.passes.reductions import Shares
+from fastbp.passes.reductions import LINE, Shares
 from fastbp.runtime.plan import STEP, Block, Label, Plan
 from fastbp.runtime.program import Program, Stopped, this_thread
 from fastbp.runtime.symbols import Reference, Tensor, address, null, reference
@@ -205,12 +205,13 @@ class ElementwiseLoss(Loss):
         smoothing: float = 0.0,
     ) -> tuple[Block, losses.Weighting]:
         size = site.z.size // (site.weights.size if site.weights else 1)  # as long as the row's weight stays the same
+        joined = 1 if site.weights else math.ceil(8 * LINE / size)
         settings, weights = (
-            np.resize(per_channel(value, name, site.z.channels), size).astype(plan.dtype)
+            np.resize(per_channel(value, name, site.z.channels), joined * size).astype(plan.dtype)
             for name, value in (("pos_weight", setting), ("weight", weight))
         )
         block, rows, weighting = site.rows(plan, size, size if self.averages_outputs else 1, weights)
-        block.call(losses.elementwise_loss, rows, block.of(site.y), criterion, settings, smoothing, weighting)
+        block.call(losses.elementwise_loss, rows, joined, block.of(site.y), criterion, settings, smoothing, weighting)
         return block, weighting
 
 
