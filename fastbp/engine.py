@@ -6,9 +6,10 @@ import weakref
 
 from fastbp.handover import Handover
 from fastbp.model import Model
+from fastbp.recent import Recent
 from fastbp.runtime import threads
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.program import Recent, Workspace
+from fastbp.runtime.workspace import Workspace
 
 PART_WORK = 200_000  # multiply-adds that repay one more thread
 FORK_PATIENCE = 2.0  # seconds

@@ -1,6 +1,6 @@
 """The pass that finds the gradients' norm, and stops a step before any update if it is not finite."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from fastbp.kernels import updates
 from fastbp.model import Model
 from fastbp.passes.reductions import LINE
-from fastbp.runtime.plan import PART, Label, Plan
-from fastbp.runtime.program import Stopped
+from fastbp.runtime.plan import PART, Block, Label, Plan
+from fastbp.runtime.segment import Stopped
 from fastbp.runtime.symbols import Reference
+from fastbp.simd.bridge import Index
 
 BAD_GRADIENT = "the gradients' norm is not finite"
 LARGE = 2**14
@@ -38,17 +39,27 @@ def stretches(model: Model, kinds: Mapping[str, int]) -> list[tuple[range, int]]
     return joined
 
 
-def guard_gradients(plan: Plan, model: Model, names: Sequence[str], gradients: Reference) -> SquaredNorm:
+def sum_squares(
+    plan: Plan, model: Model, names: Sequence[str], add_call: Callable[[Block, Index, Reference], None]
+) -> SquaredNorm:
+    """Shares these parameters out. `add_call(block, first, total)` sums the squares from `first` in the flat buffer."""
     places = stretches(model, dict.fromkeys(names, 0))
-    plan.label = Label("optimizer", "check")
     plan.barrier()
     squares, count = plan.buffer(len(places) * plan.parts * updates.NORM_STRIDE, np.float64), 0
     for place, _ in places:
         block = plan.after(len(place), LINE)
-        own, total = gradients + place.start + block.first, squares + (PART + count) * updates.NORM_STRIDE
-        block.call(updates.squared_norm, own, block.count, total, plan.fault(BAD_GRADIENT), moved=len(place))
+        add_call(block, block.first + place.start, squares + (PART + count) * updates.NORM_STRIDE)
         count += block.parts
     return SquaredNorm(squares, count)
+
+
+def guard_gradients(plan: Plan, model: Model, names: Sequence[str], gradients: Reference) -> SquaredNorm:
+    def add_call(block: Block, first: Index, total: Reference) -> None:
+        fault = plan.fault(BAD_GRADIENT)
+        block.call(updates.squared_norm, gradients + first, block.count, total, fault, moved=block.loop.items)
+
+    plan.label = Label("optimizer", "check")
+    return sum_squares(plan, model, names, add_call)
 
 
 def explain(stop: Stopped, model: Model, gradients: np.ndarray) -> str:

@@ -9,9 +9,10 @@ import numpy as np
 from fastbp.data import Stretch, input_rows, write_batch
 from fastbp.engine import Engine
 from fastbp.pace import Pace
-from fastbp.runtime.program import Program, Workspace
+from fastbp.runtime.program import Program
 from fastbp.runtime.symbols import address
 from fastbp.runtime.threads import get_num_threads
+from fastbp.runtime.workspace import Workspace
 from fastbp.tracing import Tracer
 
 

@@ -13,8 +13,10 @@ from numpy.typing import ArrayLike
 from fastbp.checks import real_number
 from fastbp.kernels import copying, limits
 from fastbp.runtime.plan import Call, Loop, Plan
-from fastbp.runtime.program import Program, Segment, Workspace
+from fastbp.runtime.program import Program
+from fastbp.runtime.segment import Segment
 from fastbp.runtime.symbols import Buffer, Reference
+from fastbp.runtime.workspace import Workspace
 from fastbp.simd.cpu import CPU
 from fastbp.simd.values import Shape
 from fastbp.training.datasets import Examples

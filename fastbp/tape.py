@@ -9,8 +9,10 @@ from fastbp.engine import Engine
 from fastbp.gradient_guard import explain, guard_gradients
 from fastbp.passes.elementwise import NOTHING
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.program import Program, Stopped, Workspace
+from fastbp.runtime.program import Program
+from fastbp.runtime.segment import Stopped
 from fastbp.runtime.symbols import address, reference
+from fastbp.runtime.workspace import Workspace
 from fastbp.tracing import Tracer
 
 TO_INPUT, TO_WEIGHTS = "backward to the input", "backward to the weights"  # sections of the plan

@@ -6,7 +6,8 @@ from hypothesis import HealthCheck, settings
 
 import fastbp as fb
 from fastbp import engine
-from fastbp.runtime.program import Program, Segment
+from fastbp.runtime.program import Program
+from fastbp.runtime.segment import Segment
 
 settings.register_profile(
     "fastbp", deadline=None, derandomize=True, database=None, max_examples=60, suppress_health_check=list(HealthCheck)

@@ -89,6 +89,13 @@ def test_a_file_of_each_format_version_opens_and_resumes(version):
     assert_close(trainer.step(X, Y), expected["losses"][1])
 
 
+def test_a_pickle_from_the_first_release_opens_and_resumes():
+    """It names classes by their modules, so those must stay where they are."""
+    trainer = pickle.loads((ROOT / "tests/saved/trainer.pickle").read_bytes())
+    expected = json.loads((ROOT / "tests/saved/format-1.json").read_text())
+    assert_close([trainer.step(X, Y), trainer.step(X, Y)], expected["losses"])
+
+
 def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
     fb.Network([fb.Dense(2)], 3).save(path)
     old = path.read_bytes()

@@ -16,7 +16,7 @@ CROSS_COMPILE = """
     with mock.patch.object(llvm, "get_process_triple", lambda: {triple!r}):
         with mock.patch.object(numba.config, "CPU_FEATURES", {features!r}):
             import fastbp as fb
-    from fastbp.runtime import compiler, program
+    from fastbp.runtime import compiler, segment
     from tests.helpers import training_program
 
     llvm.initialize_all_targets()
@@ -30,7 +30,8 @@ CROSS_COMPILE = """
         return 0
 
     layers = [fb.Conv2d(32, 3), fb.BatchNorm(), fb.GELU(), fb.MaxPool2d(2), fb.Flatten(), fb.Dense(70), fb.Softmax()]
-    with mock.patch.object(program, "entry_address", assemble):
+    layers += [fb.LayerNorm(), fb.Dense(2), fb.Dropout(), fb.ReLU()]
+    with mock.patch.object(segment, "entry_address", assemble):
         training_program(layers, (18, 18, 32)).segments()
 """
 

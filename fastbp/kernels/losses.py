@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastbp.kernels.rowwise import shifted_exponentials
+from fastbp.kernels.softmax import shifted_exponentials
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.runner import Fault, report_fault
 from fastbp.simd.bridge import Index, Pointer, Vector, formula

@@ -1,4 +1,4 @@
-"""Max-pooling, and the weighted resampling behind average pooling and upsampling."""
+"""Max-pooling."""
 
 import math
 from typing import NamedTuple
@@ -90,33 +90,3 @@ def max_pool_backward(shape: Shape, delta: Pooled, images: Pointer, window: Wind
                     offset += 1
                 at += channels
         sample, iy = (sample, iy + 1) if iy + 1 < y.size else (sample + 1, 0)
-
-
-class Mixing(NamedTuple):
-    """A sparse (out, size) matrix along one axis: row o has weights[j] at sources[j], for j from starts[o]."""
-
-    size: int
-    out: int
-    starts: Pointer
-    sources: Pointer
-    weights: Pointer
-
-
-@kernel
-def resample(
-    shape: Shape, images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int, first: int, count: int
-) -> None:
-    """out[n, oy, ox, c] = Σ Y[oy, iy]·X[ox, ix]·images[n, iy, ix, c], for `count` lines (n, oy) from `first` on."""
-    for line in range(first, first + count):
-        sample, oy = line // y.out, line % y.out
-        for ox in range(x.out):
-            for c in range(0, channels, shape.width):
-                total = zeros(shape, out)
-                for i in range(y.starts[oy], y.starts[oy + 1]):
-                    source = images + ((sample * y.size + y.sources[i]) * x.size * channels + c)
-                    across = zeros(shape, out)
-                    for j in range(x.starts[ox], x.starts[ox + 1]):
-                        across += load_like(total, source + x.sources[j] * channels, channels - c) * x.weights[j]
-                        do_not_unroll()
-                    total += across * y.weights[i]
-                store(out + ((line * x.out + ox) * channels + c), total, channels - c)

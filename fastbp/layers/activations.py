@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastbp.checks import one_of, real_number
-from fastbp.kernels import activations, rowwise
+from fastbp.kernels import activations, softmax
 from fastbp.kernels.activations import Nonlinearity
 from fastbp.layers.base import Layer, Site, Traced
 from fastbp.passes.elementwise import Epilogue
@@ -138,11 +138,11 @@ class Softmax(Layer):
     def forward(self, site: Site, x: Tensor) -> Traced:
         plan = site.plan
         y, block = plan.tensor(x.shape), plan.pixels(x)
-        block.call(rowwise.softmax, block.of(x), block.of(y), block.count, x.channels)
+        block.call(softmax.softmax, block.of(x), block.of(y), block.count, x.channels)
 
         def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
             dx, block = plan.tensor(x.shape), plan.pixels(x)
-            block.call(rowwise.softmax_backward, block.of(delta), block.of(y), block.of(dx), block.count, x.channels)
+            block.call(softmax.softmax_backward, block.of(delta), block.of(y), block.of(dx), block.count, x.channels)
             return dx
 
         return Traced(y, backward)

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from fastbp.checks import flag, per_channel, real_number, real_numbers
-from fastbp.kernels import batch_norm, rowwise
+from fastbp.kernels import batch_norm, layer_norm
 from fastbp.kernels.batch_norm import PerChannel
 from fastbp.layers.base import Layer, Parameter, Shape, Site, Traced
 from fastbp.passes.elementwise import Epilogue, scale_and_shift
@@ -120,18 +120,18 @@ class LayerNorm(Layer):
         plan, (gamma, beta) = site.plan, _read_gamma_and_beta(site, x.channels, self.elementwise_affine)
         y, unit, rescales = plan.tensor(x.shape), plan.tensor(x.shape), plan.tensor((x.pixels,))
 
-        def kept(block: Block) -> rowwise.Standardised:
-            return rowwise.Standardised(block.of(unit), block.of(rescales))
+        def kept(block: Block) -> layer_norm.Standardised:
+            return layer_norm.Standardised(block.of(unit), block.of(rescales))
 
         block = plan.pixels(x)
         pointers = block.of(x), gamma, beta, block.of(y), kept(block) if site.training else None
-        block.call(rowwise.layer_norm, *pointers, self.eps, block.count, x.channels)
+        block.call(layer_norm.layer_norm, *pointers, self.eps, block.count, x.channels)
 
         def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
             dx, block = plan.tensor(x.shape), plan.pixels(x)
             if gate:
                 pointers = block.of(delta), kept(block), gamma, block.of(dx)
-                block.call(rowwise.layer_norm_backward, *pointers, block.count, x.channels)
+                block.call(layer_norm.layer_norm_backward, *pointers, block.count, x.channels)
             if any(gradients := [site.gradient("bias"), site.gradient("weight")]):
                 sums = _gradient_sums(plan, delta, unit, np.zeros(x.channels, plan.dtype))
                 for index, gradient in enumerate(gradients):

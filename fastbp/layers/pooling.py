@@ -11,7 +11,7 @@ from fastbp.geometry import Padding, Sizes, Sliding
 from fastbp.kernels.im2row import Axis
 from fastbp.layers.base import Layer, Shape, Site, Traced
 from fastbp.passes import pooling
-from fastbp.passes.pooling import AxisWeights
+from fastbp.passes.resampling import AxisWeights, resample
 from fastbp.runtime.symbols import Tensor
 
 
@@ -71,9 +71,9 @@ class _Resampling(Layer):
         y, across = [_mean(1), *self.weights(x.shape)][-2:]
 
         def backward(delta: Tensor, _: object) -> Tensor:
-            return pooling.resample(site.plan, delta, y.transposed(), across.transposed())
+            return resample(site.plan, delta, y.transposed(), across.transposed())
 
-        return Traced(pooling.resample(site.plan, x, y, across), backward)
+        return Traced(resample(site.plan, x, y, across), backward)
 
 
 def _mean(size: int) -> AxisWeights:

@@ -11,9 +11,9 @@ import numpy as np
 from fastbp import files
 from fastbp.mpi.team import Team
 from fastbp.network import Network
-from fastbp.runtime.program import Segment
+from fastbp.runtime.segment import Segment
 from fastbp.training.datasets import Examples
-from fastbp.training.losses import Loss
+from fastbp.training.loss import Loss
 from fastbp.training.optimizers import GradientsOnly, Optimizer
 from fastbp.training.steps import Steps
 from fastbp.training.trainer import Trainer

@@ -5,7 +5,8 @@ or, with `channels_first=True`, (N, C, H, W) arrays, (out, in / groups, kh, kw) 
 (C, kh, kw).
 """
 
-from fastbp.ops.layers import conv2d, conv2d_backward, dense, dense_backward, max_pool2d, max_pool2d_backward
+from fastbp.ops.linear import conv2d, conv2d_backward, dense, dense_backward
+from fastbp.ops.pooling import max_pool2d, max_pool2d_backward
 from fastbp.ops.primitives import bias_grad, col2im, hadamard, im2row, im2row_indices
 
 __all__ = [

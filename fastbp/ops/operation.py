@@ -13,8 +13,9 @@ from fastbp.ops.arrays import Shape, checked_output
 from fastbp.runtime import threads
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.pool import Launcher
-from fastbp.runtime.program import Program, this_thread
+from fastbp.runtime.program import Program
 from fastbp.runtime.symbols import append_addresses
+from fastbp.runtime.workspace import this_thread
 
 ELEMENT_WORK = 8  # moving one number takes about as long as this many multiply-adds
 

@@ -1,108 +1,18 @@
-"""A finished plan as the runner's tables, and the Python side of running it."""
+"""A finished plan, placed in memory and ready to run."""
 
-import array
-import ctypes
 import itertools
 import operator
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fastbp.runtime import layout, runner
-from fastbp.runtime.compiler import entry_address, flatten
-from fastbp.runtime.plan import Loop, Plan, PythonCall
-from fastbp.runtime.pool import Launcher, as_word
+from fastbp.runtime import layout
+from fastbp.runtime.plan import Plan, PythonCall
+from fastbp.runtime.pool import as_word
+from fastbp.runtime.segment import Segment
 from fastbp.runtime.symbols import Affine, Buffer, Reference, Tensor, address
-
-INDEX = np.dtype(np.int64)
-NO_WORDS, NO_MEMORY = np.empty(0, INDEX), np.empty(0, np.uint8)
-
-
-def _work_as(frame: int, worker: int) -> None:
-    """`runner.start_worker`, for a Python thread."""
-    arguments = array.array("q", ctypes.string_at(frame, runner.ARGUMENTS * INDEX.itemsize))
-    arguments[runner.WORKER] = worker
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(arguments[runner.WORK_ADDRESS])(arguments.buffer_info()[0])
-
-
-_run_workers = Launcher(runner.run_workers, NO_WORDS, 0, help_out=_work_as)
-
-
-class Stopped(Exception):
-    """A kernel reported a fault, and the phases after it did not run."""
-
-    def __init__(self, meaning: str, step: int) -> None:
-        super().__init__(meaning)
-        self.step = step
-
-
-class Workspace:
-    """The memory that programs run in. It grows to the largest, and serves one run at a time."""
-
-    def __init__(self) -> None:
-        self.memory, self.address, self.size = NO_MEMORY, 0, 0
-
-    def reserve(self, size: int) -> int:
-        """Returns the address of at least this many bytes."""
-        if size > self.size:
-            self.size, self.memory = 0, NO_MEMORY  # the old block goes before the new one comes
-            self.memory = layout.aligned_zeros(size, np.dtype(np.uint8))
-            self.address, self.size = address(self.memory), size
-        return self.address
-
-
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.workspace = Workspace()  # for programs that belong to no network
-
-
-this_thread = _ThisThread()
-
-
-class Segment:
-    """Phases that run in one launch."""
-
-    def __init__(self, phases: list[list[Loop]], plan: Plan, resolve: Callable[[Any], Affine]) -> None:
-        self.calls = [call for phase in phases for loop in phase for call in loop.calls]
-        self._parts, self._faults = plan.parts, plan.faults
-        loops, calls, terms, words = [], [], [], []  # type: ignore[var-annotated]
-        for loop in itertools.chain(*phases):
-            sharing = loop.items, loop.grain, loop.chunk, loop.parts.start, len(loop.parts)
-            loops.append(runner.LoopRow(*sharing, len(calls), len(calls) + len(loop.calls)))
-            for call in loop.calls:
-                assert len(call.words) <= runner.MAX_WORDS
-                first_word, first_term = len(words), len(terms)
-                for index, word in enumerate(call.words):
-                    if type(word) is not int:
-                        value = resolve(word)
-                        terms += [runner.TermRow(index, name, factor) for name, factor in value.terms.items() if factor]
-                    words.append(word if type(word) is int else value.constant)
-                entry = entry_address(call.kernel, call.description)
-                calls.append(runner.CallRow(entry, first_word, len(words), first_term, len(terms)))
-        starts = list(itertools.accumulate(map(len, phases), initial=0))
-        rows = map(itertools.chain.from_iterable, (loops, calls, terms))
-        self._arrays = [np.fromiter(table, INDEX) for table in (starts, *rows, words)]
-        counts = len(phases), len(calls), 1 + len(plan.inputs)
-        tables = runner.Tables(*counts, *self._arrays, runner.YIELD_ADDRESS)  # type: ignore[call-arg]
-        leaves: list[Any] = []
-        description = flatten((runner.Run(NO_WORDS, plan.parts, 0, 0, 0, 1, NO_WORDS), tables), leaves)
-        self._frame = array.array("q", [0]) * (runner.CLAIMS + plan.parts * runner.LINE)
-        self._frame[: len(leaves)] = array.array("q", map(as_word, leaves))
-        self._frame[runner.WORK_ADDRESS], self._frame[runner.TICKS] = entry_address(runner.work, description), 0
-
-    def launch(self, inputs: list[int], options: tuple[int, int, int] | None = None) -> None:
-        """`inputs` start with the workspace's address. `options` are the first step, the steps and the ticks."""
-        frame = self._frame[:]
-        frame.fromlist(inputs)
-        frame[0] = words = frame.buffer_info()[0]
-        if options:
-            frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = options
-        _run_workers(words, self._parts)
-        if code := frame[runner.FAULT]:
-            raise Stopped(self._faults[code - 1], frame[runner.FAULT + 1])
+from fastbp.runtime.workspace import Workspace
 
 
 class Program:
@@ -174,18 +84,3 @@ class Program:
                     segment.function(context, step, *(self.view(workspace, tensor) for tensor in segment.tensors))
                 else:
                     segment.launch(values, (step, at_once, address(ticks[segment]) if ticks else 0))
-
-
-class Recent:
-    """The last few values that were built, so that ever new batch sizes do not fill the memory."""
-
-    def __init__(self, limit: int = 8) -> None:
-        self._limit, self._values = limit, OrderedDict[Hashable, Any]()
-
-    def get(self, key: Hashable, build: Callable[[], Any]) -> Any:
-        if (value := self._values.pop(key, None)) is None:
-            value = build()
-        self._values[key] = value
-        if len(self._values) > self._limit:
-            self._values.popitem(last=False)
-        return value

@@ -1,34 +1,28 @@
-"""What the classifier and the regressor share: from scikit-learn's parameters and attributes to a trainer, and back."""
+"""What the classifier and the regressor share: scikit-learn's parameters, methods and fitted attributes."""
 
 import copy
 import inspect
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.metrics import check_scoring
-from sklearn.model_selection import train_test_split
-from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import fastbp as fb
-from fastbp.layers.base import Layer
 from fastbp.sklearn import solvers
-from fastbp.sklearn.objectives import UncorrectedAdam, objective
+from fastbp.sklearn.networks import network_for, optimizer_for, read_weights, write_weights
+from fastbp.sklearn.objectives import objective
+from fastbp.sklearn.samples import Samples, checked_weights
 from fastbp.sklearn.settings import check_settings
 from fastbp.training.datasets import Examples
-from fastbp.training.optimizers import GradientsOnly, Optimizer
 from fastbp.training.steps import Steps
 
-ACTIVATIONS: dict[str, list[Layer]] = {
-    "identity": [],
-    "logistic": [fb.Sigmoid()],
-    "tanh": [fb.Tanh()],
-    "relu": [fb.ReLU()],
-}
 INPUT = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 
 
@@ -36,18 +30,6 @@ class LocalTrainer(fb.Trainer):
     """An estimator works in its own process, also in a script that uses MPI."""
 
     new_steps = Steps
-
-
-def _weights(sample_weight: Any, rows: int) -> np.ndarray | None:
-    if sample_weight is None:
-        return None
-    given = np.full(rows, sample_weight) if np.isscalar(sample_weight) else sample_weight
-    weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    if weights.shape != (rows,):
-        raise ValueError(f"expected sample_weight of shape {(rows,)}, got {weights.shape}")
-    if not weights.any():
-        raise ValueError("sample_weight is zero for all samples: at least one weight must be non-zero")
-    return weights
 
 
 @dataclass(eq=False, repr=False)
@@ -133,31 +115,32 @@ class BaseMLP(Architecture, BaseEstimator):
         if validation and self.solver == "lbfgs":
             raise ValueError('a validation set needs the solver "adam" or "sgd"')
         reset = not hasattr(self, "coefs_") or not (self.warm_start or incremental)
-        X, y, targets, weights = self._checked(X, y, sample_weight, reset, incremental)
-        validation = validation and self._checked(validation[0], validation[1], validation[2], False, True)
+        data = self._checked(X, y, sample_weight, reset=reset, incremental=incremental)
+        held_out = self._checked(*validation, reset=False, incremental=True) if validation else None
         if reset:
-            self._initialise([X.shape[1], *hidden, targets.shape[1]], X.dtype, rng)
+            self._initialise([data.X.shape[1], *hidden, data.targets.shape[1]], data.X.dtype, rng)
         self._prepare_trainer(is_resumed=incremental and not reset, rng=rng)
-        data = X, y, targets, self._with_class_weights(weights, y, incremental)
-        if self.early_stopping and self.solver != "lbfgs" and not validation:
-            data, validation = self._split(data, rng)
-        trainer = self._trainer
-        examples = Examples.checked(trainer.net, trainer.training_steps.loss, data[0], self._for_loss(data[2]), data[3])
+        data = data._replace(weights=self._with_class_weights(data.weights, data.y, incremental))
+        if self.early_stopping and self.solver != "lbfgs" and not held_out:
+            data, held_out = data.split(self.validation_fraction, is_classifier(self) and self.n_outputs_ == 1, rng)
+        net, loss = self._trainer.net, self._trainer.training_steps.loss
+        examples = Examples.checked(net, loss, data.X, self._for_loss(data.targets), data.weights)
         try:
             if self.solver == "lbfgs":
                 solvers.lbfgs(self, examples)
             else:
-                self._start_curves(reset, bool(validation))
-                solvers.descend(self, examples, validation and (lambda: self._validate(*validation)), rng, incremental)
+                self._start_curves(reset, bool(held_out))
+                validate = partial(self._validate, held_out) if held_out else None
+                solvers.descend(self, examples, validate, rng, incremental)
         finally:
-            self._read_weights()
+            read_weights(self, net)
         return self
 
-    def _checked(self, X: Any, y: Any, sample_weight: Any, reset: bool, incremental: bool) -> tuple[Any, ...]:
+    def _checked(self, X: Any, y: Any, sample_weight: Any, *, reset: bool, incremental: bool) -> Samples:
         X, y = validate_data(self, X, y, reset=reset, multi_output=True, y_numeric=not is_classifier(self), **INPUT)
         y = y.toarray() if hasattr(y, "toarray") else y
         y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
-        return X, y, self._targets(y, reset, incremental), _weights(sample_weight, len(y))
+        return Samples(X, y, self._targets(y, reset, incremental), checked_weights(sample_weight, len(y)))
 
     def _for_loss(self, targets: np.ndarray) -> np.ndarray:
         return targets.argmax(axis=1) if self.out_activation_ == "softmax" else targets.astype(self._trainer.net.dtype)
@@ -187,74 +170,36 @@ class BaseMLP(Architecture, BaseEstimator):
         if not self.early_stopping and self.best_loss_ is None:
             self.best_loss_ = math.inf
 
-    def _split(self, data: tuple[Any, ...], rng: np.random.RandomState) -> list[Any]:
-        stratify = data[2] if is_classifier(self) and self.n_outputs_ == 1 else None
-        options = {"random_state": rng, "test_size": self.validation_fraction, "stratify": stratify}
-        try:
-            halves = train_test_split(np.arange(len(data[1])), **options)
-            if len(halves[1]) < 2:
-                raise ValueError("raise validation_fraction, or give more samples")
-        except ValueError as error:
-            raise ValueError(f"The validation set is too small: {error}") from None
-        return [tuple(None if array is None else array[rows] for array in data) for rows in halves]
-
-    def _validate(self, X: Any, y: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
+    def _validate(self, samples: Samples) -> tuple[float, float]:
+        X, y, targets, weights = samples
         outputs = self._trainer.net.predict(X)
         loss = self._trainer.training_steps.loss(outputs, self._for_loss(targets), weights)[0]
         if self.scoring in (None, "loss"):
             return -loss if self.scoring else self._default_score(targets, outputs, weights), loss
-        self._read_weights()
+        read_weights(self, self._trainer.net)
         on_arrays = copy.copy(self)
         on_arrays.__dict__.pop("feature_names_in_", None)
         options = {} if weights is None else {"sample_weight": weights}
         return check_scoring(self, self.scoring)(on_arrays, X, y, **options), loss
 
-    def _network(self) -> fb.Network:
-        """A network of the weights' shapes: the trainer's, if it still fits."""
-        layers: list[Layer] = []
-        for weight in self.coefs_[:-1]:
-            layers += [fb.Dense(np.shape(weight)[1]), *ACTIVATIONS[self.activation], fb.Dropout(self.dropout)]
-        layers.append(fb.Dense(np.shape(self.coefs_[-1])[1]))
-        dtype = np.float32 if np.asarray(self.coefs_[0]).dtype == np.float32 else np.float64
-        threads = self.n_jobs and (self.n_jobs if self.n_jobs > 0 else max(1, fb.get_num_threads() + 1 + self.n_jobs))
-        wanted, net = (tuple(layers), (len(self.coefs_[0]),), dtype, threads), getattr(self, "_trainer", None)
-        if net and (net.net.layers, net.net.input_shape, net.net.dtype, net.net.engine.threads) == wanted:
-            return net.net
-        return fb.Network.blank(*wanted)
-
-    def _write_weights(self, net: fb.Network) -> None:
-        arrays = [array for pair in zip(self.coefs_, self.intercepts_, strict=True) for array in pair]
-        net.load_state_dict(dict(zip(net.engine.model.learned, arrays, strict=True)))
-
-    def _read_weights(self) -> None:
-        arrays = list(self._trainer.net.state_dict().values())
-        self.coefs_, self.intercepts_ = arrays[::2], arrays[1::2]
-
     def _prepare_trainer(self, is_resumed: bool, rng: np.random.RandomState) -> None:
         old, loss = getattr(self, "_trainer", None), objective(self.out_activation_, float(self.alpha))
         if not is_resumed:
             self.__dict__.pop("_trainer", None)  # a shallow copy of this estimator may still use it
-        net, optimizer = self._network(), self._new_optimizer()
+        net, optimizer = network_for(self), optimizer_for(self)
         if is_resumed and old and old.net is net and type(old.optimizer) is type(optimizer):
             self._trainer: fb.Trainer = old if old.loss == loss else LocalTrainer(net, loss, old.optimizer)
         else:
             self._trainer = LocalTrainer(net, loss, optimizer)
             net.engine.model.random_state[0] = rng.randint(2**31 - 1) if self.dropout else 0
-        self._write_weights(net)
-
-    def _new_optimizer(self) -> Optimizer:
-        if self.solver == "sgd":
-            nesterov = bool(self.nesterovs_momentum and self.momentum)
-            return fb.SGD(self.learning_rate_init, self.momentum, nesterov=nesterov)
-        adam = UncorrectedAdam(self.learning_rate_init, (self.beta_1, self.beta_2), self.epsilon)
-        return adam if self.solver == "adam" else GradientsOnly()
+        write_weights(self, net)
 
     def _outputs(self, X: Any) -> np.ndarray:
         """The last layer's outputs, before its activation."""
         check_is_fitted(self)
-        X, net = validate_data(self, X, reset=False, **INPUT), self._network()
+        X, net = validate_data(self, X, reset=False, **INPUT), network_for(self)
         with net.engine.lock:
-            self._write_weights(net)
+            write_weights(self, net)
             return net.predict(X).astype(np.result_type(X.dtype, net.dtype), copy=False)
 
     def predict(self, X: Any) -> np.ndarray:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastbp.gradient_guard import stretches
+from fastbp.gradient_guard import sum_squares
 from fastbp.kernels import losses, updates
 from fastbp.model import Model
-from fastbp.passes.reductions import LINE
-from fastbp.runtime.plan import PART, STEP, Block, Label, Plan
-from fastbp.runtime.symbols import reference
-from fastbp.training.losses import CrossEntropy, ElementwiseLoss, Loss, LossSite
+from fastbp.runtime.plan import STEP, Block, Label, Plan
+from fastbp.runtime.symbols import Reference, reference
+from fastbp.simd.bridge import Index
+from fastbp.training.loss import Loss, LossSite
+from fastbp.training.losses import CrossEntropy, ElementwiseLoss
 from fastbp.training.optimizers import Adam
 
 
@@ -21,17 +22,13 @@ class _Penalised(Loss):
     alpha: float
 
     def trace_penalty(self, plan: Plan, model: Model) -> None:
-        places = stretches(model, {name: 0 for name in model.trainable if name.endswith("weight")})
-        result, plan.label = plan.external("losses", np.float64) + STEP * 2, Label("loss", "penalty")
-        squares, count = plan.buffer(len(places) * plan.parts * updates.NORM_STRIDE, np.float64), 0
-        plan.barrier()
-        for place, _ in places:
-            block = plan.before(len(place), LINE)
-            pointers = (reference(flat) + place.start + block.first for flat in (model.values, model.gradients))
-            total = squares + (PART + count) * updates.NORM_STRIDE
+        def add_call(block: Block, first: Index, total: Reference) -> None:
+            pointers = reference(model.values) + first, reference(model.gradients) + first
             block.call(updates.add_penalty, *pointers, block.count, self.alpha, result, total)
-            count += block.parts
-        plan.after(1).call(updates.settle_penalty, squares, count, self.alpha, result)
+
+        result, plan.label = plan.external("losses", np.float64) + STEP * 2, Label("loss", "penalty")
+        squares = sum_squares(plan, model, [name for name in model.trainable if name.endswith("weight")], add_call)
+        plan.split(1).call(updates.settle_penalty, *squares, self.alpha, result)
 
 
 @dataclass(frozen=True)

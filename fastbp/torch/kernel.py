@@ -12,8 +12,10 @@ import torch
 from torch.fx import Node
 
 from fastbp.model import Model
-from fastbp.runtime.program import Program, Stopped, this_thread
+from fastbp.runtime.program import Program
+from fastbp.runtime.segment import Stopped
 from fastbp.runtime.threads import get_num_threads
+from fastbp.runtime.workspace import this_thread
 from fastbp.torch import plans
 from fastbp.torch.memory import Blank, Tapes, allocate
 from fastbp.torch.nodes import example

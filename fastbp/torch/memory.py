@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch._C._dynamo.guards import _empty_strided_cpu as allocate  # Inductor's: a third of `torch.empty`'s time
 
-from fastbp.runtime.program import Workspace
+from fastbp.runtime.workspace import Workspace
 
 POOLED_BYTES = 2**18  # a larger block might come as fresh pages from the system each time
 

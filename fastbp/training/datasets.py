@@ -8,7 +8,7 @@ import numpy as np
 from fastbp.checks import real_number
 from fastbp.data import Rows, input_rows
 from fastbp.network import Network
-from fastbp.training.losses import Loss, Targets
+from fastbp.training.loss import Loss, Targets
 
 
 class Examples(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fastbp.parts import name_of
-from fastbp.training.losses import Loss
+from fastbp.training.loss import Loss
 
 Metric = str | Callable[[np.ndarray, np.ndarray], float]
 Metrics = Metric | Sequence[Metric] | Mapping[str, Metric]

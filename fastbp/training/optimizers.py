@@ -20,7 +20,8 @@ from fastbp.parts import Part
 from fastbp.passes.reductions import LINE
 from fastbp.runtime.layout import aligned_zeros
 from fastbp.runtime.plan import STEP, Block, Label, Plan
-from fastbp.runtime.program import Program, Stopped
+from fastbp.runtime.program import Program
+from fastbp.runtime.segment import Stopped
 from fastbp.runtime.symbols import Reference, address, null, reference
 from fastbp.training.optimizer_state import OptimizerState
 

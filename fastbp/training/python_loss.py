@@ -10,9 +10,9 @@ from fastbp.data import Rows, as_numbers
 from fastbp.layers.base import Shape
 from fastbp.parts import name_of
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.program import Stopped
+from fastbp.runtime.segment import Stopped
 from fastbp.runtime.symbols import Tensor
-from fastbp.training.losses import BAD_LOSS, Layout, Loss
+from fastbp.training.loss import BAD_LOSS, Loss, TargetForm
 
 LossFunction = Callable[[np.ndarray, np.ndarray], tuple[Any, Any]]
 
@@ -33,9 +33,9 @@ class PythonLoss(Loss):
     def check_targets(self, y: Rows, shape: Shape) -> Shape:
         return y.shape[1:]
 
-    def trace(self, plan: Plan, z: Tensor, layout: Layout) -> Tensor:
+    def trace(self, plan: Plan, z: Tensor, form: TargetForm) -> Tensor:
         name, gradient = name_of(self.function), plan.tensor(z.shape)
-        if layout.weight_count:
+        if form.weight_count:
             raise ValueError(f"the loss {name} takes no sample_weight: put the weights in y, and apply them there")
 
         def run(context: RunContext, step: int, output: np.ndarray, delta: np.ndarray) -> None:

@@ -8,11 +8,11 @@ import numpy as np
 
 from fastbp.data import Rows
 from fastbp.network import Network
-from fastbp.runtime.program import Stopped
+from fastbp.runtime.segment import Stopped
 from fastbp.runtime.symbols import address
 from fastbp.runtime.threads import get_num_threads
 from fastbp.training.datasets import Examples
-from fastbp.training.losses import Loss
+from fastbp.training.loss import Loss
 from fastbp.training.optimizers import Optimizer
 from fastbp.training.steps import Steps
 

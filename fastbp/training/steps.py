@@ -11,11 +11,13 @@ from fastbp.data import Stretch, write_batch
 from fastbp.gradient_guard import explain, guard_gradients
 from fastbp.network import Network
 from fastbp.pace import Pace
-from fastbp.runtime.program import Program, Recent, Segment, Stopped
+from fastbp.recent import Recent
+from fastbp.runtime.program import Program
+from fastbp.runtime.segment import Segment, Stopped
 from fastbp.runtime.symbols import address, reference
 from fastbp.tracing import Tracer
 from fastbp.training.datasets import Dataset, Examples
-from fastbp.training.losses import Loss
+from fastbp.training.loss import Loss
 from fastbp.training.metrics import Tally
 from fastbp.training.optimizers import Optimizer
 from fastbp.training.python_loss import PythonLoss, RunContext
@@ -38,7 +40,7 @@ class Steps:
         output, backward = tracer.network(examples.x.in_place_type)
         if keeps_outputs:
             write_batch(plan, "outputs", output)
-        delta = self.loss.trace(plan, output, examples.targets.layout)
+        delta = self.loss.trace(plan, output, examples.targets.form)
         if self.optimizer:
             backward(delta, None)
             self.loss.trace_penalty(plan, model)
@@ -53,7 +55,7 @@ class Steps:
         """The program for these examples, and the learning rates of its next steps."""
         engine = self.net.engine
         update, rates = self.optimizer.prepare(self.net, engine.model.trainable, steps) if self.optimizer else NO_UPDATE
-        data = examples.x.in_place_type, examples.targets.layout
+        data = examples.x.in_place_type, examples.targets.form
         key = batch, engine.parts(batch), data, keeps_outputs, engine.model.frozen, update
         return self._programs.get(key, lambda: self._build(examples, batch, keeps_outputs)), rates
 

@@ -18,7 +18,7 @@ from fastbp.layers.structure import Flatten
 from fastbp.network import Network
 from fastbp.training.datasets import Dataset, Examples, dataset, validation_dataset
 from fastbp.training.history import EarlyStopping, History
-from fastbp.training.losses import Loss
+from fastbp.training.loss import Loss
 from fastbp.training.metrics import Metric, Metrics, Tally, named_metrics
 from fastbp.training.optimizers import Optimizer
 from fastbp.training.progress import ProgressBar

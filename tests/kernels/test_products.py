@@ -9,7 +9,8 @@ import fastbp as fb
 from fastbp import ops
 from fastbp.kernels import matmul
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.program import Program, Workspace
+from fastbp.runtime.program import Program
+from fastbp.runtime.workspace import Workspace
 from fastbp.simd.cpu import CPU
 from fastbp.simd.values import Shape
 from tests import twins

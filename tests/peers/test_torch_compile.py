@@ -1,6 +1,7 @@
 import copy
 import itertools
 
+import numpy as np
 import pytest
 
 from tests.helpers import assert_close, run_python
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from fastbp.torch import backend, explain  # noqa: E402
 from fastbp.torch.nodes import name_of  # noqa: E402
-from tests.peers.torch_models import Attention, Branchy, Broken, Mixed, signal  # noqa: E402
+from tests.peers.torch_models import Attention, Branchy, Broken, Mixed, Random, signal  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
 nn = torch.nn
@@ -87,6 +88,11 @@ def test_dense_weights_are_used_where_they_lie():
         loss.backward()
 
 
+def steps(tensor):
+    """The strides that matter."""
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
 def both_gradients(model, x, loss=torch.square, **options):
     """Checks a pass through the compiled model against an eager one. Returns the compiled graph's calls."""
     graphs, results = [], []
@@ -100,7 +106,7 @@ def both_gradients(model, x, loss=torch.square, **options):
         results.append([output, *torch.autograd.grad(loss(output).sum(), [x, *model.parameters()])])
     for actual, truth in zip(*results, strict=True):
         agree(actual, truth)
-    assert results[0][0].stride() == results[1][0].stride()
+    assert steps(results[0][0]) == steps(results[1][0])
     return [name_of(node) for graph in graphs for node in graph.graph.nodes if node.op.startswith("call")]
 
 
@@ -115,6 +121,13 @@ def test_any_strides(order):
     x = images(2).permute(order)
     both_gradients(nn.Sequential(nn.Tanh(), nn.Linear(x.shape[-1], 3), nn.SiLU()).double(), x)
     both_gradients(nn.ELU(), x, dynamic=False)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_graphs(seed):
+    rng = np.random.default_rng(seed)
+    x = torch.randn(3, *rng.choice([1, 3, 4, 9], rng.integers(1, 4)).tolist(), dtype=torch.float64)
+    both_gradients(Random(rng, x), x, loss=torch.sin)
 
 
 def test_sizes_that_vary_stay_on_fastbp():

@@ -82,6 +82,46 @@ class Attention(nn.Module):
         return x + self.mlp(x)
 
 
+def random_step(rng, shape):
+    """A module or a function that takes tensors of this shape. Some do not run on fastbp, and some give views."""
+    channels, last, width = shape[1], shape[-1], int(rng.choice([1, 3, 8, 70]))
+    steps = [
+        *(F.relu, torch.tanh, F.gelu, F.mish, nn.Dropout().eval(), nn.Softmax(1), nn.Softmax(-1)),
+        *(nn.Linear(last, width), nn.Linear(last, width, bias=False), nn.LayerNorm(last, 0.1)),
+        lambda x: x.flatten(1),
+        lambda x: x.reshape(x.shape[0], -1, last),
+        lambda x: x.unsqueeze(1) if x.ndim < 4 else x.flatten(2),
+        lambda x: x.transpose(1, -1),
+        lambda x: x + x.sigmoid(),
+        lambda x: torch.cat([x, F.leaky_relu(x)], 1),
+        lambda x: torch.cat([F.silu(x), x], -1),
+        lambda x: x[..., ::2],
+        lambda x: (x * 2).relu_(),
+        (nn.BatchNorm2d if len(shape) == 4 else nn.BatchNorm1d)(channels, 0.1),
+    ]
+    if len(shape) == 3:
+        steps += [nn.Conv1d(channels, width, 3, padding=1), nn.AvgPool1d(3, 2, 1), lambda x: x.mean(1)] * 2
+    if len(shape) == 4:
+        steps += [nn.Conv2d(channels, width, 3, 2, 1), nn.ConvTranspose2d(channels, 2, 2), nn.AvgPool2d(3, 2, 1)] * 2
+        steps += [lambda x: x.mean((2, 3)), lambda x: x.contiguous(memory_format=torch.channels_last)]
+    return steps[rng.integers(len(steps))]
+
+
+class Random(nn.Module):
+    def __init__(self, rng, x):
+        super().__init__()
+        self.steps, self.layers = [], nn.ModuleList()
+        for _ in range(rng.integers(1, 9)):
+            self.steps.append(step := random_step(rng, x.shape))
+            self.layers.extend([step.double()] if isinstance(step, nn.Module) else [])
+            x = step(x)
+
+    def forward(self, x):
+        for step in self.steps:
+            x = step(x)
+        return x
+
+
 def signal():
     layers = nn.Flatten(2), nn.Conv1d(3, 6, 5, 2, dilation=2), nn.ELU(0.5), nn.MaxPool1d(3, 2, ceil_mode=True)
     return nn.Sequential(*layers, nn.Softplus(2), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(6, 5))

@@ -1,0 +1,86 @@
+"""Phases as the runner's tables, and one launch of them."""
+
+import array
+import ctypes
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fastbp.runtime import runner
+from fastbp.runtime.compiler import entry_address, flatten
+from fastbp.runtime.plan import Loop, Plan
+from fastbp.runtime.pool import Launcher, as_word
+from fastbp.runtime.symbols import Affine
+
+INDEX = np.dtype(np.int64)
+NO_WORDS = np.empty(0, INDEX)
+TERM_WIDTH = len(runner.TermRow._fields)
+
+
+def _work_as(frame: int, worker: int) -> None:
+    """`runner.start_worker`, for a Python thread."""
+    arguments = array.array("q", ctypes.string_at(frame, runner.ARGUMENTS * INDEX.itemsize))
+    arguments[runner.WORKER] = worker
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(arguments[runner.WORK_ADDRESS])(arguments.buffer_info()[0])
+
+
+_run_workers = Launcher(runner.run_workers, NO_WORDS, 0, help_out=_work_as)
+
+
+class Stopped(Exception):
+    """A kernel reported a fault, and the phases after it did not run."""
+
+    def __init__(self, meaning: str, step: int) -> None:
+        super().__init__(meaning)
+        self.step = step
+
+
+def _tables(phases: list[list[Loop]], resolve: Callable[[Any], Affine]) -> list[np.ndarray]:
+    """The phases, loops, calls, terms and words of `runner.Tables`."""
+    loops, calls, terms, words = list[int](), list[int](), list[int](), list[int]()
+    call_count = 0
+    for loop in itertools.chain(*phases):
+        sharing = loop.items, loop.grain, loop.chunk, loop.parts.start, len(loop.parts)
+        loops += runner.LoopRow(*sharing, call_count, call_count := call_count + len(loop.calls))
+        for call in loop.calls:
+            assert len(call.words) <= runner.MAX_WORDS
+            first_word, first_term = len(words), len(terms) // TERM_WIDTH
+            for index, word in enumerate(call.words):
+                if type(word) is int:
+                    words.append(word)
+                    continue
+                words.append((value := resolve(word)).constant)
+                for name, factor in value.terms.items():
+                    terms += runner.TermRow(index, name, factor) if factor else ()
+            entry = entry_address(call.kernel, call.description)
+            calls += runner.CallRow(entry, first_word, len(words), first_term, len(terms) // TERM_WIDTH)
+    starts = list(itertools.accumulate(map(len, phases), initial=0))
+    return [np.array(table, INDEX) for table in (starts, loops, calls, terms, words)]
+
+
+class Segment:
+    """Phases that run in one launch."""
+
+    def __init__(self, phases: list[list[Loop]], plan: Plan, resolve: Callable[[Any], Affine]) -> None:
+        self.calls = [call for phase in phases for loop in phase for call in loop.calls]
+        self._parts, self._faults, self._arrays = plan.parts, plan.faults, _tables(phases, resolve)
+        counts = len(phases), len(self.calls), 1 + len(plan.inputs)
+        tables = runner.Tables(*counts, *self._arrays, runner.YIELD_ADDRESS)  # type: ignore[call-arg]
+        leaves: list[Any] = []
+        description = flatten((runner.Run(NO_WORDS, plan.parts, 0, 0, 0, 1, NO_WORDS), tables), leaves)
+        self._frame = array.array("q", [0]) * (runner.CLAIMS + plan.parts * runner.LINE)
+        self._frame[: len(leaves)] = array.array("q", map(as_word, leaves))
+        self._frame[runner.WORK_ADDRESS], self._frame[runner.TICKS] = entry_address(runner.work, description), 0
+
+    def launch(self, inputs: list[int], options: tuple[int, int, int] | None = None) -> None:
+        """`inputs` start with the workspace's address. `options` are the first step, the steps and the ticks."""
+        frame = self._frame[:]
+        frame.fromlist(inputs)
+        frame[0] = words = frame.buffer_info()[0]
+        if options:
+            frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = options
+        _run_workers(words, self._parts)
+        if code := frame[runner.FAULT]:
+            raise Stopped(self._faults[code - 1], frame[runner.FAULT + 1])

@@ -1,0 +1,49 @@
+"""The network and the optimizer that an estimator's parameters and weights stand for."""
+
+from typing import Any
+
+import numpy as np
+
+import fastbp as fb
+from fastbp.layers.base import Layer
+from fastbp.sklearn.objectives import UncorrectedAdam
+from fastbp.training.optimizers import GradientsOnly, Optimizer
+
+ACTIVATIONS: dict[str, list[Layer]] = {
+    "identity": [],
+    "logistic": [fb.Sigmoid()],
+    "tanh": [fb.Tanh()],
+    "relu": [fb.ReLU()],
+}
+
+
+def network_for(mlp: Any) -> fb.Network:
+    """A network of the weights' shapes: that of the estimator's trainer, if it still fits."""
+    layers: list[Layer] = []
+    for weight in mlp.coefs_[:-1]:
+        layers += [fb.Dense(np.shape(weight)[1]), *ACTIVATIONS[mlp.activation], fb.Dropout(mlp.dropout)]
+    layers.append(fb.Dense(np.shape(mlp.coefs_[-1])[1]))
+    dtype = np.float32 if np.asarray(mlp.coefs_[0]).dtype == np.float32 else np.float64
+    threads = mlp.n_jobs and (mlp.n_jobs if mlp.n_jobs > 0 else max(1, fb.get_num_threads() + 1 + mlp.n_jobs))
+    wanted = tuple(layers), (len(mlp.coefs_[0]),), dtype, threads
+    net = mlp._trainer.net if hasattr(mlp, "_trainer") else None
+    if net and (net.layers, net.input_shape, net.dtype, net.engine.threads) == wanted:
+        return net
+    return fb.Network.blank(*wanted)
+
+
+def write_weights(mlp: Any, net: fb.Network) -> None:
+    arrays = [array for pair in zip(mlp.coefs_, mlp.intercepts_, strict=True) for array in pair]
+    net.load_state_dict(dict(zip(net.engine.model.learned, arrays, strict=True)))
+
+
+def read_weights(mlp: Any, net: fb.Network) -> None:
+    arrays = list(net.state_dict().values())
+    mlp.coefs_, mlp.intercepts_ = arrays[::2], arrays[1::2]
+
+
+def optimizer_for(mlp: Any) -> Optimizer:
+    if mlp.solver == "sgd":
+        return fb.SGD(mlp.learning_rate_init, mlp.momentum, nesterov=bool(mlp.nesterovs_momentum and mlp.momentum))
+    adam = UncorrectedAdam(mlp.learning_rate_init, (mlp.beta_1, mlp.beta_2), mlp.epsilon)
+    return adam if mlp.solver == "adam" else GradientsOnly()
