@@ -168,30 +168,16 @@ class SklearnFit(NamedTuple):
 
 
 class TorchScript(NamedTuple):
-    """An ordinary PyTorch training step, on fastbp or eager."""
+    """An ordinary PyTorch training step, on fastbp or eager, for a workload or a function of `torch_scripts.py`."""
 
-    workload: str
+    name: str
 
     def prepare(self, backend="fastbp"):
-        import torch
+        from . import torch_scripts
 
-        job, torch_x = Job("step", self.workload), lambda x: torch.from_numpy(x).movedim(-1, 1).contiguous()
-        layers = [
-            fb.Flatten(channels_first=True) if type(layer) is fb.Flatten else layer for layer in job.work.layers(fb)
-        ]
-        model, (x, y) = fb.torch.to_torch(fb.Network(layers, job.work.input_shape, seed=0)).train(), job.data()
-        settings = (torch.optim.Adam, {}) if job.work.optimizer == "adam" else (torch.optim.SGD, {"momentum": 0.9})
-        optimizer, inputs, y = settings[0](model.parameters(), RATE, **settings[1]), torch_x(x), torch.from_numpy(y)
-        criterion = torch.nn.MSELoss() if job.work.loss == "mse" else torch.nn.CrossEntropyLoss()
-        torch.compiler.reset()
-        model = torch.compile(model, backend=backend) if backend else model
-
-        def step():
-            optimizer.zero_grad()
-            criterion(model(inputs), y).backward()
-            optimizer.step()
-
-        return step
+        if self.name in WORKLOADS:
+            return torch_scripts.workload_step(Job("step", self.name), RATE, backend)
+        return torch_scripts.classifier_step(*getattr(torch_scripts, self.name)(), RATE, backend)
 
 
 def by_name(cases, name):
@@ -206,15 +192,15 @@ def layout(case):
     return " NCHW" if case.channels_first else ""
 
 
-IMAGES = [(8, 14, 14, 6), (32, 27, 27, 20), (64, 32, 32, 64)]
-DENSE = [((32, 64), 32), ((200, 500), 300), ((7, 1500), 1100), ((1000, 1200), 900)]
+IMAGES = [(8, 14, 14, 6), (32, 27, 27, 20), (64, 32, 32, 64), (64, 64, 64, 3)]
+DENSE = [((32, 64), 32), ((200, 500), 300), ((7, 1500), 1100), ((1000, 1200), 900), ((2, 700), 1900), ((300, 3000), 1)]
 CONVOLUTIONS = [
     ((8, 14, 14, 6), 16, 5),
     ((32, 30, 30, 40), 56, 3),
     ((16, 64, 64, 3), 24, 5, 2),
     ((16, 14, 14, 192), 320, 1),
 ]
-POOLS = [((8, 14, 14, 6), 0, 2, 2), ((32, 55, 55, 48), 0, 3, 2)]
+POOLS = [((8, 14, 14, 6), 0, 2, 2), ((32, 55, 55, 48), 0, 3, 2), ((32, 28, 28, 1), 0, 3, 2)]
 SPATIAL = {
     "ConvTranspose2d": fb.ConvTranspose2d(24, 4, 2, 1),
     "grouped Conv2d": fb.Conv2d(48, 3, padding=1, groups=4),
@@ -227,6 +213,7 @@ SPATIAL = {
 FLAT = [fb.LayerNorm(), fb.Dropout(), fb.Softmax(), fb.LeakyReLU(), fb.Sigmoid(), fb.SiLU(), fb.ELU(), fb.Softplus()]
 LAYERS = [
     *((name, layer, [(8, 9, 9, 12), (32, 28, 28, 48)]) for name, layer in SPATIAL.items()),
+    *((name, SPATIAL[name], [(16, 60, 60, 3)]) for name in ("AvgPool2d", "bilinear Upsample", "Concat")),
     *((type(layer).__name__, layer, [(8, 50, 12), (32, 900, 48)]) for layer in (fb.MaxPool1d(2), fb.AvgPool1d(2))),
     *((type(layer).__name__, layer, [(32, 100), (2000, 700)]) for layer in FLAT),
 ]
@@ -280,7 +267,7 @@ INTERFACES = {
         **{
             f"{name} {sizes(shape)}": OneLoss(name, shape)
             for name in ("BinaryCrossEntropy", "MAE", "Huber")
-            for shape in [(64, 1), (2000, 500)]
+            for shape in [(64, 1), (50_000, 1), (2000, 500)]
         },
         **{
             f"{name} {work}": OneOptimizer(name, work)
@@ -300,5 +287,8 @@ INTERFACES = {
         name: TorchScript(name)
         for name in [*workloads.WORKLOADS, "odd-mlp", "small-batch-mlp", "wide-head"]
         if name != "tiny-mlp"
+    },
+    "torch.mixed": {
+        name: TorchScript(name) for name in ("mish_mlp", "gated_mlp", "recurrent", "transformer", "mobile")
     },
 }

@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 
 def operands(names: str, *values: Any) -> tuple[np.ndarray, ...]:
     """Contiguous arrays, all in the type of the first that holds floats. `names` has a word for each."""
-    dtype = getattr(values[0], "dtype", None)
+    dtype = values[0].dtype if type(values[0]) is np.ndarray else None
     if dtype is FLOAT32 or dtype is FLOAT64:
         for value in values:
             if type(value) is not np.ndarray or value.dtype is not dtype or not value.flags.c_contiguous:

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from fastbp.runtime.workspace import this_thread
 ELEMENT_WORK = 8  # moving one number takes about as long as this many multiply-adds
 
 
-class Run(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Run:
     launch: Callable[[list[int]], None]  # takes the addresses of a workspace if any, the inputs and the results
     workspace_size: int = 0
 
@@ -38,9 +39,9 @@ class Operation:
         elif not self._can_write(checked_output(out, self.shapes[-1], self.dtype), inputs):
             out[...] = self.result(inputs, None)
             return out
-        if self.run:
-            launch, size = self.run
-            launch(append_addresses([this_thread.workspace.reserve(size)] if size else [], inputs + (out,)))  # noqa: RUF005
+        if run := self.run:
+            pointers = [this_thread.workspace.reserve(run.workspace_size)] if run.workspace_size else []
+            run.launch(append_addresses(pointers, inputs, out))
         else:
             out[...] = 0
         return out
@@ -66,14 +67,19 @@ def planned(trace: Callable[..., None], arrays: int, dtype: np.dtype, batch: int
     return Run(program.only_segment().launch, max(1, program.workspace_size))
 
 
-def launched(kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants: Any, parts: int) -> Run:
-    """Runs a parallel kernel on pointers of these types, then the constants, then `parts`."""
+def launched(
+    kernel: Callable[..., None], dtypes: Sequence[np.dtype], *constants: Any, parts: int, room: int = 0
+) -> Run:
+    """Runs a parallel kernel on pointers of these types, the constants and `parts`.
+
+    With `room`, the first pointer is to a workspace of that many bytes.
+    """
     launcher = Launcher(kernel, *(np.empty(0, dtype) for dtype in dtypes), *constants, parts)
     pack, rest = struct.Struct(f"{len(dtypes)}q").pack, launcher.words[8 * len(dtypes) :]
     if parts == 1:
         alone = launcher.alone()
-        return Run(lambda pointers: alone(pack(*pointers) + rest))
-    return Run(lambda pointers: launcher(pack(*pointers) + rest, parts))
+        return Run(lambda pointers: alone(pack(*pointers) + rest), room)
+    return Run(lambda pointers: launcher(pack(*pointers) + rest, parts), room)
 
 
 def _frozen(value: Any) -> Hashable:

@@ -134,8 +134,9 @@ def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Operation
     if plane == 1 and size > 2**22 * parts:
         joined *= math.ceil(sums.LONG_ROW / (joined * channels))
     sizes = sums.Terms(size // (channels * plane), channels, plane, joined, padded(joined * channels) + LINE)
-    run = launched(sums.parallel_channel_sums, [FLOAT64, dtype, dtype], sizes, parts=parts)
-    return Operation(run._replace(workspace_size=parts * sizes.stride * FLOAT64.itemsize), dtype, [(channels,)])
+    room = parts * sizes.stride * FLOAT64.itemsize
+    run = launched(sums.parallel_channel_sums, [FLOAT64, dtype, dtype], sizes, parts=parts, room=room)
+    return Operation(run, dtype, [(channels,)])
 
 
 def bias_grad(delta: ArrayLike, channels_first: bool = False, *, out: np.ndarray | None = None) -> np.ndarray:

@@ -56,14 +56,13 @@ def _gradient_by_channels(plan: Plan, a: View, delta: Tensor, out: Reference) ->
     right = as_weights.pack_shared(plan, plan.split(filters, tile.width), tile.width)
 
     # Aᵀ is read down its columns, so each part first packs its channels into panels one cache line wide.
-    block = plan.split(a.channels, LINE, chunk=12 * LINE)
-    strips = plan.scratch(block.capacity * pixels)
-    Weights(a.tensor.data, steps(1), pixels, a.channels, a.tensor.channels).pack_whole(block, strips, LINE)
-    channel_table = grid(steps(block.capacity // LINE, pixels * LINE), steps(LINE))
-    pixel_table = a.row_table(plan.batch) // a.tensor.channels * LINE
-    size = blocked(plan, tile, 1, block.count, filters, depth, TRANSPOSED_DEPTH_BLOCK if len(a.taps) > 1 else depth)
-    rows, flops = steps(block.capacity, filters), 2 * depth * a.channels * filters
-    for index, tap in enumerate(a.taps.tolist()):
-        left = Left(strips + tap // a.tensor.channels * LINE, channel_table, pixel_table, 0, AHEAD)
-        result = Result(out + (block.first + index * a.channels) * filters, rows)
-        block.call(matmul.multiply, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
+    pixel_table, flops = a.row_table(plan.batch) // a.tensor.channels * LINE, 2 * depth * a.channels * filters
+    for block, taps in plan.split_both(a.channels, LINE, 12 * LINE, rows=len(a.taps)):
+        strips = plan.scratch(block.capacity * pixels)
+        Weights(a.tensor.data, steps(1), pixels, a.channels, a.tensor.channels).pack_whole(block, strips, LINE)
+        channel_table = grid(steps(block.capacity // LINE, pixels * LINE), steps(LINE))
+        size = blocked(plan, tile, 1, block.count, filters, depth, TRANSPOSED_DEPTH_BLOCK if len(a.taps) > 1 else depth)
+        for tap in taps:
+            left = Left(strips + int(a.taps[tap]) // a.tensor.channels * LINE, channel_table, pixel_table, 0, AHEAD)
+            result = Result(out + (block.first + tap * a.channels) * filters, steps(block.capacity, filters))
+            block.call(matmul.multiply, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)

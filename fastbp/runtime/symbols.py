@@ -78,10 +78,11 @@ def address(array: np.ndarray) -> int:
     return _AFTER_HEADER[id(array) >> 3]
 
 
-def append_addresses(found: list[int], arrays: Iterable[np.ndarray]) -> list[int]:
+def append_addresses(found: list[int], arrays: Iterable[np.ndarray], last: np.ndarray) -> list[int]:
     """Written out, since a call of a few microseconds would notice `map` or a comprehension."""
     for array in arrays:
         found.append(_AFTER_HEADER[id(array) >> 3])
+    found.append(_AFTER_HEADER[id(last) >> 3])
     return found
 
 
