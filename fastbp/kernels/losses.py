@@ -58,10 +58,12 @@ def total_weight(weighting: Weighting, labels: Pointer, classes: int, rows: int,
 
 
 @kernel
-def target_vector(targets: Pointer, is_label: int, row: int, j: int, size: int) -> Vector:
+def smoothed_target(targets: Pointer, is_label: int, smoothing: float, row: int, j: int, size: int) -> Vector:
     if is_label:
-        return cast(lane_numbers(targets) + j == targets[row], targets)
-    return load(targets + (row * size + j), size - j)
+        target = cast(lane_numbers(targets) + j == targets[row], targets)
+    else:
+        target = load(targets + (row * size + j), size - j)
+    return target * (1 - smoothing) + smoothing / size
 
 
 @kernel
@@ -73,20 +75,19 @@ def cross_entropy(
     Targets are (count,) labels or (count, size) probabilities. A term over `ceiling` is reported as that.
     """
     size, total, share = rows.size, rows.total[0] if rows.resumed else 0.0, inverse(weighting.total[0])
-    keep, spread = 1 - smoothing, smoothing / size
     for i in range(rows.count):
         z, gradient = rows.z + i * size, rows.gradient + i * size
         largest, exponentials = shifted_exponentials(z, gradient, size)
         log_sum, mass, term = log(exponentials), splat(0, z), splat(0, z)
         for j in range(0, size, lanes(z)):
-            u = (target_vector(targets, is_label, i, j, size) * keep + spread) * load(weighting.columns + j, size - j)
+            u = smoothed_target(targets, is_label, smoothing, i, j, size) * load(weighting.columns + j, size - j)
             mass += u
             term += where(u == 0, u * log_sum, u * (log_sum - (load(z + j, size - j) - largest)))  # z may be −∞
         weight = row_weight(weighting, i)
         total += weight * (ceiling if lane_sum(term) > ceiling else lane_sum(term))
         softmax_scale = lane_sum(mass) / exponentials
         for j in range(0, size, lanes(z)):
-            u = (target_vector(targets, is_label, i, j, size) * keep + spread) * load(weighting.columns + j, size - j)
+            u = smoothed_target(targets, is_label, smoothing, i, j, size) * load(weighting.columns + j, size - j)
             store(gradient + j, (load(gradient + j, size - j) * softmax_scale - u) * (weight * share), size - j)
     rows.total[0] = total
 

@@ -34,6 +34,7 @@ class Operation:
     works_in_place: bool = False  # the result may be an input itself
 
     def result(self, inputs: tuple[np.ndarray, ...], out: np.ndarray | None) -> np.ndarray:
+        """The only result. Or the last, if arrays for the others follow the inputs."""
         if out is None:
             out = np.empty(self.shapes[-1], self.dtype)
         elif not self._can_write(checked_output(out, self.shapes[-1], self.dtype), inputs):

@@ -122,6 +122,7 @@ class _Product:
         finish_in_place(plan, y, self.epilogue)
 
     def _dots(self, block: Block, many: dots.Factor, few: dots.Factor, out: Reference) -> None:
+        # Either tile's sums and operands fill 16 registers at most.
         tile = Shape(*((8, 1) if few.count == 1 else (6, 2)), CPU.lanes(self.plan.dtype))
         block.call(dots.dot_products, tile, many, few, out, self.depth, flops=self.flops)
         finish_in_place(self.plan, self.c.tensor, self.epilogue)
@@ -144,6 +145,7 @@ class _Product:
         self._dots(block, own_columns, rows, self.c.tensor.data + block.first)
 
     def schedule(self) -> Callable[[], None]:
+        """The one that suits these shapes."""
         plan, a, w, rows, depth, columns = self.plan, self.a, self.weights, self.rows, self.depth, self.columns
         is_plain = w.is_matrix and a.is_matrix and self.c.is_whole
         if is_plain and columns <= min(FEW_COLUMNS, depth / DOT_DEPTH):
@@ -163,4 +165,5 @@ class _Product:
 
 def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
     """C = epilogue(A·W)"""
-    _Product(plan, a, weights, c, epilogue).schedule()()
+    add_calls = _Product(plan, a, weights, c, epilogue).schedule()
+    add_calls()

@@ -21,13 +21,13 @@ class Program:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._homes = layout.bypass_deliveries(plan)
-        self._offsets, self.workspace_size = layout.place(plan, self._homes)
+        self._addresses, self.workspace_size = layout.place(plan, self._homes)
         self._sections: dict[str, list[Segment | PythonCall]] = {}
 
     def _resolve(self, word: Any) -> Affine:
         if isinstance(word, Reference):
             base = self._homes.get(word.base, word.base) if isinstance(word.base, Buffer) else word.base
-            start = self._offsets[base] if isinstance(base, Buffer) else self._resolve(base)
+            start = self._addresses[base] if isinstance(base, Buffer) else self._resolve(base)
             return start + word.offset * word.dtype.itemsize
         return word if isinstance(word, Affine) else Affine({}, as_word(word))
 
@@ -60,6 +60,7 @@ class Program:
 
     def caller(self, names: Sequence[str], section: str = "main") -> Callable[..., None]:
         """A faster `run` of one step, if it `is_compiled`: a function of the workspace's address and these inputs."""
+        # Among (0, the workspace, the inputs), it picks the plan's inputs. A spare 0 makes that always a tuple.
         places = {name: place for place, name in enumerate(names, 2)}
         arrange = operator.itemgetter(1, *(places.get(name, 0) for name in self.plan.inputs), 0)
         segment = self.only_segment(section)

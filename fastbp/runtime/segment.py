@@ -43,15 +43,17 @@ def _tables(phases: list[list[Loop]], resolve: Callable[[Any], Affine]) -> list[
     call_count = 0
     for loop in itertools.chain(*phases):
         sharing = loop.items, loop.grain, loop.chunk, loop.parts.start, len(loop.parts)
-        loops += runner.LoopRow(*sharing, call_count, call_count := call_count + len(loop.calls))
+        loops += runner.LoopRow(*sharing, call_count, call_count + len(loop.calls))
+        call_count += len(loop.calls)
         for call in loop.calls:
             assert len(call.words) <= runner.MAX_WORDS
             first_word, first_term = len(words), len(terms) // TERM_WIDTH
             for index, word in enumerate(call.words):
-                if type(word) is int:
+                if type(word) is int:  # most are, and need no resolving
                     words.append(word)
                     continue
-                words.append((value := resolve(word)).constant)
+                value = resolve(word)
+                words.append(value.constant)
                 for name, factor in value.terms.items():
                     terms += runner.TermRow(index, name, factor) if factor else ()
             entry = entry_address(call.kernel, call.description)
