@@ -32,6 +32,7 @@ def copy_columns(source: Pointer, source_stride: int, target: Pointer, stride: i
     for i in range(rows):
         for j in range(0, columns, lanes(target)):
             store(target + (i * stride + j), load(source + (i * source_stride + j), columns - j), columns - j)
+            do_not_unroll()
 
 
 @kernel

@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 
 from fastbp.checks import whole_number
 from fastbp.geometry import Convolution, Padding, Sizes, Sliding
+from fastbp.model import WEIGHT_WORK
 from fastbp.ops.arrays import Shape, expect_shape, operands
 from fastbp.ops.layouts import Layout
-from fastbp.ops.operation import ELEMENT_WORK, Operation, planned, remembered
+from fastbp.ops.operation import Operation, planned, remembered
 from fastbp.passes import convolution
 from fastbp.passes.elementwise import NOTHING, Epilogue
 from fastbp.passes.reductions import bias_gradient
@@ -27,7 +28,7 @@ class _Linear:
         self.conv, self.layout, self.batch, self.x, self.w, self.y = conv, layout, batch, x, w, y
         self._filters = conv.window.y.kernel, conv.window.x.kernel, conv.window.channels // conv.groups, conv.filters
         # With few rows, the time goes to reading the weights.
-        self._work = math.prod(w) * max(conv.positions, ELEMENT_WORK // max(batch, 1))
+        self._work = math.prod(w) * max(conv.positions, WEIGHT_WORK // max(batch, 1))
 
     def forward(self, dtype: np.dtype, bias: Shape | None) -> Operation:
         conv, layout = self.conv, self.layout

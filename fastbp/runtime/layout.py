@@ -1,7 +1,6 @@
 """Places a plan's buffers in one workspace. Buffers that are never wanted at the same time share memory."""
 
 import math
-from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 
@@ -55,14 +54,12 @@ def _uses(plan: Plan) -> dict[Buffer, Use]:
 
 
 def bypass_deliveries(plan: Plan) -> dict[Buffer, Reference]:
-    """Where one call writes a buffer and a delivery alone reads it, drops the delivery. Returns where they now lie."""
-    if not plan.deliveries:
-        return {}
-    references = Counter(reference.base for *_, reference in _references(plan) if isinstance(reference.base, Buffer))
-    seen_by_python = {reference.base for _, _, loop, _, reference in _references(plan) if not loop}
+    """Where a delivery is a buffer's last use, drops it, so that the result is made in its target. Returns those."""
     homes = {}
     for source, target, loop, call in plan.deliveries:
-        if isinstance(source.base, Buffer) and references[source.base] == 2 and source.base not in seen_by_python:
+        users = [user for _, _, user, _, reference in _references(plan) if reference.base is source.base]
+        is_last = users[-1] is loop and loop.calls[-1] is call
+        if isinstance(source.base, Buffer) and is_last and all(users):  # Python sees the workspace alone
             loop.calls.remove(call)
             homes[source.base] = target
     return homes
