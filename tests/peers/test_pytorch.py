@@ -57,6 +57,15 @@ def test_random_networks(seed, threads, batch):
     compare_passes(*random_layers(rng), batch, rng)
 
 
+@given(seeds, st.sampled_from([1, 2, 3, 7]), st.sampled_from([1, 2, 5, 8, 16, 17, 32, 33, 70, 150]))
+def test_dense_networks_of_any_proportions(seed, threads, batch):
+    fb.set_num_threads(threads)
+    rng = np.random.default_rng(seed)
+    inputs, *widths = rng.choice([1, 2, 3, 4, 9, 33, 130, 520, 1100], 4).tolist()
+    layers = [layer for width in widths for layer in (fb.Dense(width, bool(rng.integers(4))), fb.LeakyReLU(0.3))]
+    compare_passes(layers[: 5 + rng.integers(2)], (inputs,), batch, rng)
+
+
 WEIGHTS = [0.5, 1.0, 0.0, 2.0, 3.0]
 CLASSES = torch.tensor(WEIGHTS, dtype=torch.float64)
 
