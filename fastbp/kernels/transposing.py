@@ -26,6 +26,14 @@ def transpose(source: Stack, target: Stack, count: int, rows: int, columns: int)
     square, is_tall = square_tile(source.data), rows > columns
     short, long = (columns, rows) if is_tall else (rows, columns)
     for n in range(count):
+        if short <= 3:  # a tile would be mostly empty
+            from_step, to_step = (source.stride, 1) if is_tall else (1, target.stride)
+            for k in range(short):
+                a = source.data + (n * source.step + k * (1 if is_tall else source.stride))
+                b = target.data + (n * target.step + k * (target.stride if is_tall else 1))
+                for along in range(long):
+                    b[along * to_step] = a[along * from_step]
+            continue
         for strip in range(0, short, STRIP):
             for along in range(0, long, square.rows):
                 for across in range(strip, min(strip + STRIP, short), square.rows):
