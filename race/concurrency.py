@@ -18,7 +18,7 @@ import numpy as np
 
 import fastbp as fb
 from asv_benchmarks.cases import Job, normal
-from race.steps import seconds_a_call
+from race.steps import seconds_a_call, take_turns
 
 
 def seconds(call):
@@ -84,18 +84,25 @@ def memory_maps():
 
 
 def memory_limit():
-    """The four kernels on arrays far larger than the caches, counting each byte once."""
-    limit = fb.profile(Job("step", "mlp").trainer(), *Job("step", "mlp").data()).memory_bandwidth
+    """The four kernels on arrays far larger than the caches, counting each byte once, in turns with plain loops."""
+    import torch
+
     x, z = normal(256, 32, 32, 128), normal(256, 32, 32, 128)
     rows, out = fb.ops.im2row(x, 3, 1, 1), np.empty_like(x)
+    source, target = torch.from_numpy(rows), torch.empty(rows.shape)
+    plain = {"fill": (partial(target.fill_, 1), 1), "copy": (partial(torch.neg, source, out=target), 2)}
     for name, call, moved in [
         ("im2row", partial(fb.ops.im2row, x, 3, 1, 1, out=rows), x.nbytes + rows.nbytes),
         ("col2im", partial(fb.ops.col2im, rows, x.shape, 3, 1, 1, out=out), x.nbytes + rows.nbytes),
         ("bias_grad", partial(fb.ops.bias_grad, rows.reshape(-1, 128)), rows.nbytes),
         ("hadamard", partial(fb.ops.hadamard, x, z, "relu", out=out), 3 * x.nbytes),
     ]:
-        rate = moved / seconds(call)
-        print(f"{name}: {rate / 1e9:.0f} GB/s, {rate / limit:.0%} of a copy's {limit / 1e9:.0f}")
+        rounds = [take_turns([call, *(loop for loop, _ in plain.values())]) for _ in range(3)]
+        shares = {
+            kind: np.median([moved / times[call] / (arrays * rows.nbytes / times[loop]) for times in rounds])
+            for kind, (loop, arrays) in plain.items()
+        }
+        print(f"{name}:", ", ".join(f"{share:.0%} of a {kind}'s rate" for kind, share in shares.items()))
 
 
 def mpi():

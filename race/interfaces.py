@@ -8,25 +8,13 @@ Each interface gets a process. The contestants take turns, and a figure is the m
 import argparse
 import multiprocessing
 import statistics
-import time
 from collections import defaultdict
 
-from race.steps import seconds_a_call  # first, for it sets up the environment
+from race.steps import take_turns  # first, for it sets up the environment
 
 # isort: split
 from asv_benchmarks.cases import INTERFACES
 from race.rivals import rivals
-
-ROUNDS, TURN_SECONDS = 3, 0.1
-
-
-def take_turns(calls):
-    turns = {call: [] for call in calls}
-    for lap in range(ROUNDS + 1):  # the first one compiles
-        for call in calls:
-            turns[call].append(seconds_a_call(call, TURN_SECONDS if lap else 1e-9))
-            time.sleep(0.05)  # lets its threads stop spinning
-    return {call: statistics.median(times[1:]) for call, times in turns.items()}
 
 
 def race(interface, only):

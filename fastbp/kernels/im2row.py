@@ -54,6 +54,7 @@ def im2row(images: Pointer, rows: Pointer, window: Window, first: int, count: in
     line_size, row_size = x.size * channels, y.kernel * runs * run
     sample, oy = first // y.out, first % y.out
     for line in range(first, first + count):
+        ahead = rows + (line + 1) * x.out * row_size  # the next line, in order: runs are too short to be foreseen
         for ky in range(y.kernel):
             iy = oy * y.stride + ky * y.dilation - y.before
             source, limit = images + (sample * y.size + iy) * line_size, line_size if 0 <= iy < y.size else 0
@@ -63,7 +64,7 @@ def im2row(images: Pointer, rows: Pointer, window: Window, first: int, count: in
                 for _ in range(x.out):
                     if start >= 0 and start + run <= limit:
                         for i in range(0, run, lanes(rows)):
-                            prefetch(target + (2 * row_size + i))
+                            prefetch(ahead + i)
                             store(target + i, load(source + (start + i), run - i), run - i)
                             do_not_unroll()
                     else:
@@ -72,7 +73,7 @@ def im2row(images: Pointer, rows: Pointer, window: Window, first: int, count: in
                         fill_zeros(target, low)
                         copy(source + (start + low), target + low, high - low)
                         fill_zeros(target + high, run - high)
-                    target += row_size
+                    target, ahead = target + row_size, ahead + run
                     start += x.stride * channels
         sample, oy = (sample, oy + 1) if oy + 1 < y.out else (sample + 1, 0)
 
@@ -112,6 +113,8 @@ def col2im(rows: Pointer, images: Pointer, window: Window, first: int, count: in
         fill_zeros(target, line_size)
         terms, oy, ky, oy_step, ky_step = readers(y, iy)
         step = oy_step * x.out * row_size + ky_step * runs * run
+        # As in `im2row`. With a stride, the image lines that share a line of rows each fetch a piece of the next.
+        ahead = rows + ((sample * y.out + oy + 1) * row_size + row_size * ky // y.stride) * x.out
         for r in range(runs if terms else 0):
             source = rows + ((sample * y.out + oy) * x.out * row_size + (ky * runs + r) * run)
             start = (r * x.dilation - x.before) * channels
@@ -119,9 +122,11 @@ def col2im(rows: Pointer, images: Pointer, window: Window, first: int, count: in
                 high = min(line_size - start, run)
                 for i in range(max(-start, 0), high, lanes(rows)):
                     total = load(source + i, high - i)
-                    prefetch(source + (2 * row_size + i))  # runs are too short for the processor to foresee
+                    prefetch(ahead)
+                    ahead += lanes(rows)
                     for term in range(1, terms):
-                        prefetch(source + (2 * row_size + term * step + i))
+                        prefetch(ahead)
+                        ahead += lanes(rows)
                         total += load(source + (term * step + i), high - i)
                         do_not_unroll()
                     store(target + (start + i), total + load(target + (start + i), high - i), high - i)
