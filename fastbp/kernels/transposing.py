@@ -22,6 +22,7 @@ def transpose(source: Stack, target: Stack, count: int, rows: int, columns: int)
     """target[n, j, i] = source[n, i, j], for `count` matrices of (rows, columns).
 
     It goes along the longer axis in strips, so that the side with long rows moves in a few sequential streams.
+    With three rows or columns at most, it copies each of those number by number.
     """
     square, is_tall = square_tile(source.data), rows > columns
     short, long = (columns, rows) if is_tall else (rows, columns)
