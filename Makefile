@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-widths lint benchmarks
+.PHONY: demo test test-all test-widths test-sweep lint benchmarks
 
 demo: $(VENV)/.sklearn
 	$(BIN)/python examples/digits.py
@@ -12,6 +12,11 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+# Thousands of random networks against PyTorch, and every pair of batch size and thread count up to 128.
+test-sweep: $(VENV)/.dev $(VENV)/.peers
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --sweep 3000 tests/peers/test_sweep.py tests/test_thread_counts.py \
+	    tests/peers/test_random_graphs.py tests/test_plan_check.py
 
 # The kernels again, for each other vector width. Without AVX-512, turning it on and off again gives its tiles on AVX2.
 KERNEL_TESTS := $(BIN)/pytest -q -n auto --maxprocesses 4 tests/kernels

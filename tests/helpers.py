@@ -1,6 +1,8 @@
 import ctypes
+import io
 import mmap
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -11,7 +13,6 @@ from pathlib import Path
 import numpy as np
 
 import fastbp as fb
-from fastbp.training.datasets import Examples
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-10}
@@ -23,6 +24,12 @@ def assert_close(actual, truth, tolerance=None, floor=0.0):
     assert actual.shape == truth.shape
     error = np.linalg.norm((actual - truth).ravel())
     assert error <= (tolerance or TOLERANCE[actual.dtype]) * max(np.linalg.norm(truth.ravel()), floor)
+
+
+def assert_all_close(results, truths, tolerance=1e-9):
+    assert results.keys() == truths.keys()
+    for name, result in results.items():
+        assert_close(result, truths[name], tolerance, floor=1e-3)
 
 
 def assert_same_state(first, second):
@@ -52,9 +59,25 @@ def at_page_end(array):
     return copy
 
 
+def own_names_in_pickle(value):
+    """The classes and functions of fastbp that loading it would look up."""
+    names = set()
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Recording(io.BytesIO(pickle.dumps(value))).load()
+    return {name for name in names if name.startswith("fastbp")}
+
+
 def program_of(trainer, x, y):
-    steps = trainer.training_steps
-    return steps.program(Examples.checked(trainer.net, steps.loss, x, y), len(x))[0]
+    return fb.step_plan(trainer, x, y).program
+
+
+def parts_of(net, batch):
+    return net.engine.sizing(net.engine.model, batch).parts
 
 
 def training_program(layers, input_shape, batch=6):
@@ -65,7 +88,7 @@ def training_program(layers, input_shape, batch=6):
 
 def planned(program):
     """The (layer, pass, algorithm, kernel body) of everything in a plan."""
-    return {(*call.label, body) for _, call in program.plan.calls() for body in call.bodies}
+    return {(*call.label, body) for _, call in program.calls() for body in call.bodies}
 
 
 def kernels_of(layers, input_shape, batch=6):

@@ -15,19 +15,19 @@ LAYERS = [
     (fb.Dense(11), (13,)),
     (fb.Dense(5, bias=False), IMAGE),
     (fb.Conv2d(5, 3), IMAGE),
-    (fb.Conv2d(5, (3, 2), (2, 1), (1, 2), (1, 2), bias=False), IMAGE),
-    (fb.Conv2d(5, 4, 2, "same"), IMAGE),
-    (fb.Conv2d(5, 2, 3, ((0, 2), (1, 0))), IMAGE),
-    (fb.Conv2d(9, 3, 2, 1, groups=3), IMAGE),
-    (fb.Conv2d(6, 3, 2, 1, groups=6), IMAGE),
+    (fb.Conv2d(5, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), bias=False), IMAGE),
+    (fb.Conv2d(5, 4, stride=2, padding="same"), IMAGE),
+    (fb.Conv2d(5, 2, stride=3, padding=((0, 2), (1, 0))), IMAGE),
+    (fb.Conv2d(9, 3, stride=2, padding=1, groups=3), IMAGE),
+    (fb.Conv2d(6, 3, stride=2, padding=1, groups=6), IMAGE),
     (fb.Conv2d(12, 3, groups=6), IMAGE),
-    (fb.Conv1d(5, 4, 2, 3, 2), SIGNAL),
+    (fb.Conv1d(5, 4, stride=2, padding=3, dilation=2), SIGNAL),
     (fb.Conv1d(6, 5, padding="same", groups=6), SIGNAL),
     (fb.ConvTranspose2d(5, 3), IMAGE),
-    (fb.ConvTranspose2d(3, 4, 2, 1), IMAGE),
-    (fb.ConvTranspose2d(20, (3, 2), (2, 3), (1, 0), (2, 1), output_padding=(1, 2)), IMAGE),
-    (fb.ConvTranspose2d(4, 3, 2, groups=2, bias=False), IMAGE),
-    (fb.ConvTranspose2d(6, 3, 2, groups=6), IMAGE),
+    (fb.ConvTranspose2d(3, 4, stride=2, padding=1), IMAGE),
+    (fb.ConvTranspose2d(20, (3, 2), stride=(2, 3), padding=(1, 0), dilation=(2, 1), output_padding=(1, 2)), IMAGE),
+    (fb.ConvTranspose2d(4, 3, stride=2, groups=2, bias=False), IMAGE),
+    (fb.ConvTranspose2d(6, 3, stride=2, groups=6), IMAGE),
     (fb.MaxPool2d(2), IMAGE),
     (fb.MaxPool2d(2, ceil_mode=True), IMAGE),
     (fb.MaxPool2d((3, 2), (2, 3), 1, (1, 2), ceil_mode=True), IMAGE),
@@ -86,10 +86,11 @@ NETWORKS = {
         (16, 16, 3),
     ),
     "wide": ([*[fb.Conv2d(160, 3, padding=1), fb.ReLU()] * 3, fb.Conv2d(3, 1)], (8, 8, 2)),
+    "unpadded": ([fb.Tanh(), fb.Conv2d(33, 3), fb.ReLU(), fb.Conv2d(40, 3)], (17, 13, 8)),  # Winograd scatters ∂x
     "autoencoder": (
         [
-            *[fb.Conv2d(32, 3, 2, 1), fb.ReLU(), fb.ConvTranspose2d(32, 3, padding=1), fb.ReLU()],
-            *[fb.ConvTranspose2d(2, 4, 2, 1), fb.Sigmoid()],
+            *[fb.Conv2d(32, 3, stride=2, padding=1), fb.ReLU(), fb.ConvTranspose2d(32, 3, padding=1), fb.ReLU()],
+            *[fb.ConvTranspose2d(2, 4, stride=2, padding=1), fb.Sigmoid()],
         ],
         (24, 24, 2),
     ),
@@ -130,6 +131,10 @@ def random_layers(rng):
 
     shape = (int(rng.integers(6, 18)), int(rng.integers(6, 18)), pick(2, 3, 8))
     channels = pick(5, 16, 33)
-    layers = [*keeping_size(shape[-1], 0), fb.Conv2d(channels, pick(1, 2, 3), pick(1, 2)), pick(fb.ReLU(), fb.Tanh())]
+    layers = [
+        *keeping_size(shape[-1], 0),
+        fb.Conv2d(channels, pick(1, 2, 3), stride=pick(1, 2)),
+        pick(fb.ReLU(), fb.Tanh()),
+    ]
     layers += [pick(fb.MaxPool2d(2), fb.AvgPool2d(2), fb.Upsample(2)), *keeping_size(channels, 0)]
     return [*layers, pick(fb.Flatten(), fb.GlobalAvgPool()), fb.Dense(4)], shape

@@ -41,7 +41,7 @@ def test_same_padding_is_not_counted_in_an_average():
 
 
 @pytest.mark.parametrize(
-    "layer", [fb.Conv2d(20, 2, 3), fb.Conv2d(20, 2, 3, groups=20), fb.MaxPool2d(2, 3), fb.AvgPool2d(2, 3)]
+    "layer", [fb.Conv2d(20, 2, stride=3), fb.Conv2d(20, 2, stride=3, groups=20), fb.MaxPool2d(2, 3), fb.AvgPool2d(2, 3)]
 )
 def test_uncovered_columns_get_exactly_no_gradient(rng, layer):
     net = fb.Network([layer], (7, 7, 20))

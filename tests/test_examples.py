@@ -30,7 +30,21 @@ def test_own_loop(capsys):
     assert last_number("own_loop.py", capsys) < 0.05
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/performance.md"])
+def test_siamese(capsys):
+    assert last_number("siamese.py", capsys) > 0.95
+
+
+def test_variational_autoencoder(capsys):
+    assert last_number("variational_autoencoder.py", capsys) < 0.05
+
+
+def test_actor_critic(capsys):
+    assert last_number("actor_critic.py", capsys) < 0.1
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/functions.md", "docs/precision.md", "docs/performance.md"]
+)
 def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page)

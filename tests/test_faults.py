@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 import fastbp as fb
 from fastbp import ops
-from fastbp.pace import Pace
+from fastbp.network import shortcuts
+from fastbp.network.pace import Pace
 from tests.helpers import assert_same_state, at_page_end, guarded, run_python
 
 
@@ -33,7 +34,7 @@ def test_ctrl_c_leaves_a_whole_number_of_steps_that_can_be_saved_and_continued(t
                 stopped.fit(X[:32].repeat(50, 0), Y[:32].repeat(50), epochs=10**9, batch_size=32, shuffle=False)
             except KeyboardInterrupt:
                 stopped.save({str(tmp_path / "saved")!r})
-            for step in range(stopped.optimizer.state(stopped.net).steps[0]):
+            for step in range(stopped.optimizer.state(stopped.net).steps):
                 rows = slice(step % 50 * 32, step % 50 * 32 + 32)
                 twin.step(X[:32].repeat(50, 0)[rows], Y[:32].repeat(50)[rows])
             trainers = stopped, twin, fb.Trainer.load({str(tmp_path / "saved")!r})
@@ -44,9 +45,10 @@ def test_ctrl_c_leaves_a_whole_number_of_steps_that_can_be_saved_and_continued(t
 
 def test_a_new_kind_of_step_is_timed_before_many_run_at_once():
     """Ctrl-C gets its turn between runs."""
-    pace = Pace(fb.Network([fb.Dense(1)], 1).engine)
-    assert [steps for _, _, steps in pace.runs(1000, 100, 1)] == [1, 9]
-    assert next(pace.runs(1000, 2, 1)) == (0, 2, 1)
+    engine = fb.Network([fb.Dense(1)], 1).engine
+    pace = Pace(engine)
+    assert [steps for _, _, steps in pace.runs(engine.model, 1000, 100, 1)] == [1, 9]
+    assert next(pace.runs(engine.model, 1000, 2, 1)) == (0, 2, 1)
 
 
 @pytest.mark.parametrize(("on_full_disk", "status"), [("SIG_IGN", 1), ("SIG_DFL", -signal.SIGXFSZ)])
@@ -171,7 +173,7 @@ def test_nothing_piles_up_over_many_steps_and_batch_sizes():
         import gc, itertools, sys
         import numpy as np, fastbp as fb
         trainer = fb.Trainer(fb.Network([fb.Dense(4), fb.ReLU(), fb.Dense(1)], 3, threads=1), fb.MSE(), fb.Adam())
-        x, y = np.ones((1100, 3), np.float32), np.ones(1100, np.float32)
+        x, y = np.ones((4096, 3), np.float32), np.ones(4096, np.float32)
 
         def blocks_after(sizes, steps):
             for size in itertools.chain(sizes, range(400, 450)):
@@ -182,10 +184,10 @@ def test_nothing_piles_up_over_many_steps_and_batch_sizes():
             gc.collect()
             return sys.getallocatedblocks()
 
-        first = blocks_after(range(1, 513), 1000)  # every cache is full by now
-        print(blocks_after(range(100, 1100), 100_000) - first)
+        first = blocks_after(range(1, 1100), 1000)  # every plan is made by now
+        print(blocks_after(range(1100, 4096), 100_000) - first)
     """
-    assert int(run_python(script).stdout) < 100
+    assert int(run_python(script).stdout) < 100 + 8 * shortcuts.MOST_SHAPES
 
 
 @pytest.mark.parametrize("stored_as", [np.uint8, np.float16])

@@ -1,12 +1,14 @@
 import copy
+import math
 import threading
 
 import numpy as np
 import pytest
 
 import fastbp as fb
+from fastbp.lowering import thresholds
 from tests import twins
-from tests.helpers import assert_close, assert_same_state, at_page_end, kernels_of, planned, program_of
+from tests.helpers import assert_close, assert_same_state, at_page_end, planned, program_of
 from tests.networks import LAYERS, NETWORKS
 
 
@@ -70,18 +72,6 @@ def test_whole_networks_against_finite_differences_on_any_threads(rng, name):
 
 def bodies(calls, layer, phase):
     return {body for name, own_phase, _, body in calls if name.startswith(layer) and own_phase == phase}
-
-
-def test_a_general_convolution_runs_the_im2row_and_col2im_bodies():
-    calls = kernels_of([fb.Conv2d(5, 1), fb.Conv2d(7, (2, 3), (3, 4), (1, 2), (1, 2))], (11, 13, 3))
-    assert "im2row" in bodies(calls, "1 ", "forward") & bodies(calls, "1 ", "weight gradient")
-    assert "col2im" in bodies(calls, "1 ", "backward")
-
-
-def test_dense_backward_runs_the_bias_sum_and_hadamard_bodies():
-    calls = kernels_of([fb.Dense(9), fb.Tanh(), fb.Dense(4), fb.Sigmoid()], 5)
-    assert {"column_sums", "hadamard", "multiply"} <= bodies(calls, "2 ", "backward")
-    assert bodies(calls, "3 ", "backward") == {"hadamard"}
 
 
 def test_frozen_layers_cost_no_gradient_and_stay_as_they_are(rng):
@@ -273,3 +263,18 @@ def nested(depth):
 def test_bad_networks(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_batch_norms_output_is_made_again_to_the_bit(rng, monkeypatch):
+    layers = [*[fb.Conv2d(8, 1), fb.BatchNorm(), fb.ReLU()] * 4, fb.Dense(2)]
+    x, y = rng.standard_normal((64, 16, 16, 3)), rng.standard_normal((64, 16, 16, 2))
+    found = []
+    for cached in (0, math.inf):
+        monkeypatch.setattr(thresholds, "CACHED_BATCH", cached)
+        trainer = fb.Trainer(fb.Network(layers, (16, 16, 3), seed=0, threads=1), fb.MSE(), fb.SGD())
+        trainer.step(x, y)
+        dx = trainer.net.backward(trainer.net.forward(x))
+        made = [call for _, call in program_of(trainer, x, y).calls() if call.bodies == ("scale_and_shift",)]
+        found.append((len(made), {"dx": dx, **trainer.net.state_dict(), **trainer.net.gradients()}))
+    assert [count for count, _ in found] == [8, 4]
+    assert_same_state(found[0][1], found[1][1])

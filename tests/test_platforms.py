@@ -16,7 +16,7 @@ CROSS_COMPILE = """
     with mock.patch.object(llvm, "get_process_triple", lambda: {triple!r}):
         with mock.patch.object(numba.config, "CPU_FEATURES", {features!r}):
             import fastbp as fb
-    from fastbp.runtime import compiler, segment
+    from fastbp.runtime import compiler, pool, segment
     from tests.helpers import training_program
 
     llvm.initialize_all_targets()
@@ -31,7 +31,7 @@ CROSS_COMPILE = """
 
     layers = [fb.Conv2d(32, 3), fb.BatchNorm(), fb.GELU(), fb.MaxPool2d(2), fb.Flatten(), fb.Dense(70), fb.Softmax()]
     layers += [fb.LayerNorm(), fb.Dense(2), fb.Dropout(), fb.ReLU()]
-    with mock.patch.object(segment, "entry_address", assemble):
+    with mock.patch.object(segment, "entry_address", assemble), mock.patch.object(pool, "entry_address", assemble):
         training_program(layers, (18, 18, 32)).segments()
 """
 
@@ -67,5 +67,5 @@ def test_a_missing_extra_is_named(part, package):
 def test_show_config(capsys):
     fb.show_config()
     facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
-    assert list(facts) == ["fastbp", "Python", "libraries", "CPU path", "threads", "threading layer", "cache"]
+    assert list(facts) == ["fastbp", "Python", "libraries", "CPU path", "threads", "other pools", "cache"]
     assert facts["threads"].split()[0] == "3,"

@@ -28,11 +28,11 @@ def test_worker_pools_before_and_after_the_parent_has_trained(threading_layer, m
 
 def test_a_forked_child_still_uses_threads(threading_layer):
     script = """
-        import os, threading
+        import os
         from tests.jobs import train
         expected = train()
         if not os.fork():
-            print(train() == expected, threading.active_count(), flush=True)
+            print(train() == expected, len(os.listdir("/proc/self/task")), flush=True)
             os._exit(0)
         os.wait()
     """
@@ -94,5 +94,5 @@ def test_an_edit_to_a_callee_is_not_served_from_the_cache(tmp_path):
     script, cache = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {ONE_KERNEL}", str(tmp_path / "cache")
     assert run_python(script, NUMBA_CACHE_DIR=cache).stdout == "[0. 3.]\n"
     source = tmp_path / "fastbp/kernels/activations.py"
-    source.write_text(source.read_text().replace("return delta * slope", "return 10 * delta * slope"))
+    source.write_text(source.read_text().replace("where(factor, delta, 0)", "where(factor, 10 * delta, 0)"))
     assert run_python(script, NUMBA_CACHE_DIR=cache).stdout == "[ 0. 30.]\n"

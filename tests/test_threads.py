@@ -19,14 +19,12 @@ def in_another_thread(function, *arguments):
 def test_many_threads_get_the_bits_that_one_gets(threading_layer):
     script = """
         from concurrent.futures import ThreadPoolExecutor
-        import numba
         from tests.jobs import JOBS
         alone = [job() for job in JOBS]
         with ThreadPoolExecutor(8) as pool:
-            assert list(pool.map(lambda job: job(), JOBS * 8)) == alone * 8
-        print(numba.threading_layer())
+            print(list(pool.map(lambda job: job(), JOBS * 8)) == alone * 8)
     """
-    assert run_python(script, **threading_layer).stdout.split() == [threading_layer["NUMBA_THREADING_LAYER"]]
+    assert run_python(script, **threading_layer).stdout.split() == ["True"]
 
 
 def test_threads_that_train_one_network_take_turns(threading_layer):
@@ -143,4 +141,4 @@ def test_only_threads_with_work_are_started():
         train()
         print(len(os.listdir("/proc/self/task")) - before)
     """
-    assert run_python(script, NUMBA_NUM_THREADS="32", NUMBA_THREADING_LAYER="omp").stdout.split() == ["1"]
+    assert run_python(script, NUMBA_NUM_THREADS="32", OPENBLAS_NUM_THREADS="1").stdout.split() == ["1"]

@@ -1,38 +1,56 @@
-"""Element-wise activations, each written once as f and f′, and the kernels that apply them."""
+"""Element-wise activations, each written once as f and f′, and the Hadamard step."""
 
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
-from numba import njit, prange
+from numba import float64, njit, prange
 
 from fastbp.runtime.compiler import OPTIONS, kernel
-from fastbp.runtime.runner import share
+from fastbp.runtime.footprints import Accesses, footprint, reads, writes
+from fastbp.runtime.jobs import Job, share
 from fastbp.simd import functions
-from fastbp.simd.bridge import Pointer, TileType, Vector, formula, rehearse
+from fastbp.simd.bridge import Index, Pointer, TileType, Vector, formula, rehearse
 from fastbp.simd.functions import at_least, at_most, where
 from fastbp.simd.memory import cast, lanes, load, load_like, store
-from fastbp.simd.values import Shape, Static, Tile
+from fastbp.simd.values import Static, Tile, TileShape
 
 
 @dataclass(frozen=True)
-class Elementwise(Static):
-    """A function of one tile that kernels are compiled with. Functions with the same instructions are equal."""
+class Code(Static):
+    """A function of a tile and two settings that kernels are compiled with. Equal instructions make equal code."""
 
     digest: str
-    function: Callable[[Vector], Vector] = field(compare=False, repr=False)
+    function: Callable[[Vector, Index, Index], Vector] = field(compare=False, repr=False)
+
+
+class Elementwise(NamedTuple):
+    """A function of one tile. Its settings, such as a slope, are arguments, so new ones compile nothing."""
+
+    code: Code
+    first_setting: float = 0.0
+    second_setting: float = 0.0
 
     @staticmethod
-    def of(function: Callable[[Vector], Vector]) -> "Elementwise":
-        def as_tile(x: Tile) -> Tile:
-            y = function(x)
-            return y.astype(x.dtype) if isinstance(y, Tile) else Tile.full(x.shape, y, x.dtype)
+    def of(function: Callable[..., Vector], setting_count: int = 0) -> "Elementwise":
+        """`function` takes a tile, and then its settings."""
 
-        kinds = [TileType(np.dtype(dtype), Shape(1, 1, 2)) for dtype in (np.float32, np.float64)]
-        instructions = "".join(str(rehearse(as_tile, [kind])[1]) for kind in kinds)
-        return Elementwise(hashlib.sha256(instructions.encode()).hexdigest()[:20], as_tile)
+        def on_tile(x: Tile, *settings: Index) -> Tile:
+            row = x.split()[0].shape
+            y = function(x, *(Tile.full(row, setting, x.dtype) for setting in settings[:setting_count]))
+            if not isinstance(y, Tile):
+                return Tile.full(x.shape, y, x.dtype)
+            return y if y.dtype == bool else y.astype(x.dtype)
+
+        tiles = [TileType(np.dtype(dtype), TileShape(1, 1, 2)) for dtype in (np.float32, np.float64)]
+        instructions = "".join(str(rehearse(on_tile, [tile, float64, float64])[1]) for tile in tiles)
+        return Elementwise(Code(hashlib.sha256(instructions.encode()).hexdigest()[:20], on_tile))
+
+    def __call__(self, x: Vector) -> Vector:
+        return self.code.function(x, self.first_setting, self.second_setting)
 
 
 @dataclass(frozen=True)
@@ -43,27 +61,37 @@ class Nonlinearity:
     slope: Elementwise  # f′(z), from z
     saved_slope: Elementwise  # f′(z), from what forward saved
     saves_output: bool
-    sign_suffices: bool = False  # `saved_slope` only asks whether what was saved is above 0
+    sign: Elementwise | None = None  # 0 or 1, from z, if that tells `saved_slope` as much as the output does
 
     @staticmethod
-    def from_output(f: Callable[[Vector], Vector], slope: Callable[[Vector], Vector]) -> "Nonlinearity":
-        return Nonlinearity(Elementwise.of(f), Elementwise.of(lambda z: slope(f(z))), Elementwise.of(slope), True)
+    def from_output(f: Callable[..., Vector], slope: Callable[..., Vector], setting_count: int = 0) -> "Nonlinearity":
+        functions = f, lambda z, *settings: slope(f(z, *settings), *settings), slope
+        value, from_z, from_saved = (Elementwise.of(function, setting_count) for function in functions)
+        return Nonlinearity(value, from_z, from_saved, saves_output=True)
 
     @staticmethod
-    def from_input(f: Callable[[Vector], Vector], slope: Callable[[Vector], Vector]) -> "Nonlinearity":
-        return Nonlinearity(Elementwise.of(f), Elementwise.of(slope), Elementwise.of(lambda saved: saved), False)
+    def from_input(f: Callable[..., Vector], slope: Callable[..., Vector], setting_count: int = 0) -> "Nonlinearity":
+        value, from_z = (Elementwise.of(function, setting_count) for function in (f, slope))
+        return Nonlinearity(value, from_z, Elementwise.of(lambda saved: saved), saves_output=False)
+
+    def given(self, *settings: float) -> "Nonlinearity":
+        value, slope, saved_slope = (Elementwise(f.code, *settings) for f in (self.value, self.slope, self.saved_slope))
+        return replace(self, value=value, slope=slope, saved_slope=saved_slope)
 
 
 @cache
 def relu() -> Nonlinearity:
-    return replace(Nonlinearity.from_output(lambda z: at_least(z, 0), lambda a: a > 0), sign_suffices=True)
+    """As in PyTorch, δ passes where z is NaN."""
+    rectifier = Nonlinearity.from_output(lambda z: at_least(z, 0), lambda a: (a > 0) | (a != a))
+    return replace(rectifier, sign=rectifier.saved_slope)
 
 
 @cache
-def leaky_relu(negative_slope: float) -> Nonlinearity:
-    build = Nonlinearity.from_output if negative_slope >= 0 else Nonlinearity.from_input  # a has z's sign
-    leaky = build(lambda z: where(z > 0, z, z * negative_slope), lambda a: where(a > 0, 1, negative_slope))
-    return replace(leaky, sign_suffices=leaky.saves_output)
+def leaky_relu(keeps_sign: bool) -> Nonlinearity:
+    """Its setting is the slope below 0."""
+    build = Nonlinearity.from_output if keeps_sign else Nonlinearity.from_input
+    leaky = build(lambda z, slope: where(z > 0, z, z * slope), lambda a, slope: where(a > 0, 1, slope), 1)
+    return replace(leaky, sign=Elementwise.of(lambda z: z > 0) if keeps_sign else None)
 
 
 @cache
@@ -77,17 +105,20 @@ def tanh() -> Nonlinearity:
 
 
 @cache
-def elu(alpha: float) -> Nonlinearity:
+def elu() -> Nonlinearity:
     return Nonlinearity.from_output(
-        lambda z: where(z > 0, z, alpha * functions.expm1(at_most(z, 0))), lambda a: where(a > 0, 1, a + alpha)
+        lambda z, alpha: where(z > 0, z, alpha * functions.expm1(at_most(z, 0))),
+        lambda a, alpha: where(a > 0, 1, a + alpha),
+        setting_count=1,
     )
 
 
 @cache
-def softplus(beta: float, threshold: float) -> Nonlinearity:
+def softplus() -> Nonlinearity:
     return Nonlinearity.from_input(
-        lambda z: where(beta * z > threshold, z, functions.softplus(beta * z) / beta),
-        lambda z: where(beta * z > threshold, 1, functions.sigmoids(beta * z)[0]),
+        lambda z, beta, threshold: where(beta * z > threshold, z, functions.softplus(beta * z) * (1 / beta)),
+        lambda z, beta, threshold: where(beta * z > threshold, 1, functions.sigmoids(beta * z)[0]),
+        setting_count=2,
     )
 
 
@@ -116,53 +147,34 @@ def gelu(approximate: str) -> Nonlinearity:
 @formula
 def apply(function: Elementwise | None, z: Vector) -> Vector:
     """Row by row, for a whole tile's intermediate values would not fit the registers."""
-    return z if function is None else Tile.stack([function.function(row) for row in z.split()])
+    return z if function is None else Tile.stack([function(row).astype(z.dtype) for row in z.split()])
 
 
 @formula
 def times_slope(delta: Vector, slope: Elementwise, saved: Vector) -> Vector:
-    """The Hadamard step on a tile: δ ⊙ f′."""
-    return delta * slope.function(saved)
+    """The Hadamard step on a tile: δ ⊙ f′. A slope that is a mask selects, so an infinite δ leaves no NaN."""
+    factor = slope(saved)
+    return where(factor, delta, 0) if factor.dtype == bool else delta * factor
 
 
 @kernel
-def activate(
-    z: Pointer,
-    other: Pointer,
-    f: Elementwise | None,
-    a: Pointer,
-    slope: Elementwise | None,
-    slopes: Pointer,
-    count: int,
-) -> None:
-    """a = f(z + other) and slopes = slope(z + other). All are (count,); `other`, `f` or `slope` may be None."""
-    for i in range(0, count, lanes(z)):
-        x = load(z + i, count - i)
-        if other is not None:
-            x += load(other + i, count - i)
-        value = apply(f, x)
-        if slope is not None:
-            store(slopes + i, apply(slope, x), count - i)
-        store(a + i, value, count - i)
-
-
-@kernel
-def hadamard(
-    delta: Pointer, other: Pointer, saved: Pointer, slope: Elementwise | None, out: Pointer, count: int
-) -> None:
-    """out = (δ + other) ⊙ slope(saved), in one pass. All are (count,); `other` or `slope` may be None."""
+def hadamard(delta: Pointer, saved: Pointer, slope: Elementwise, out: Pointer, count: int) -> None:
+    """out = δ ⊙ slope(saved), in one pass. All are (count,)."""
     for i in range(0, count, lanes(delta)):
         x = load(delta + i, count - i)
-        if other is not None:
-            x += load(other + i, count - i)
-        if slope is not None:
-            x = times_slope(x, slope, cast(load_like(x, saved + i, count - i), delta))
-        store(out + i, x, count - i)
+        store(out + i, times_slope(x, slope, cast(load_like(x, saved + i, count - i), delta)), count - i)
+
+
+@footprint(hadamard)
+def _(delta: Pointer, saved: Pointer, slope: Elementwise, out: Pointer, count: Index) -> Accesses:
+    yield reads(delta, count)
+    yield reads(saved, count)
+    yield writes(out, count)
 
 
 @njit(parallel=True, nogil=True, **OPTIONS)
-def parallel_hadamard(delta: Pointer, z: Pointer, out: Pointer, slope: Elementwise, size: int, parts: int) -> None:
+def parallel_hadamard(job: Job, z: Pointer, delta: Pointer, out: Pointer, slope: Elementwise, size: int) -> None:
     """out = δ ⊙ f′(z), on all cores."""
-    for part in prange(parts):
-        first, count = share(size, np.int64(part), parts)
-        hadamard(delta + first, None, z + first, slope, out + first, count)
+    for part in prange(job.first, job.stop):
+        first, count = share(size, np.int64(part), job.parts)
+        hadamard(delta + first, z + first, slope, out + first, count)

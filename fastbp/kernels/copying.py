@@ -1,7 +1,8 @@
 """Kernels that move numbers without arithmetic."""
 
 from fastbp.runtime.compiler import kernel
-from fastbp.simd.bridge import Pointer
+from fastbp.runtime.footprints import Accesses, Along, footprint, reads, updates, writes
+from fastbp.simd.bridge import Index, Pointer
 from fastbp.simd.memory import is_null, lanes, load, load_like, splat, store
 from fastbp.simd.system import do_not_unroll
 
@@ -21,6 +22,12 @@ def copy(source: Pointer, target: Pointer, count: int) -> None:
         do_not_unroll()
 
 
+@footprint(copy)
+def _(source: Pointer, target: Pointer, count: Index) -> Accesses:
+    yield reads(source, count)
+    yield writes(target, count)
+
+
 @kernel
 def copy_columns(source: Pointer, source_stride: int, target: Pointer, stride: int, rows: int, columns: int) -> None:
     """target[i·stride + j] = source[i·source_stride + j]"""
@@ -35,6 +42,12 @@ def copy_columns(source: Pointer, source_stride: int, target: Pointer, stride: i
             do_not_unroll()
 
 
+@footprint(copy_columns)
+def _(source: Pointer, source_stride: int, target: Pointer, stride: int, rows: Index, columns: int) -> Accesses:
+    yield reads(source, Along(rows, source_stride), columns)
+    yield writes(target, Along(rows, stride), columns)
+
+
 @kernel
 def gather(source: Pointer, order: Pointer, first: int, target: Pointer, rows: int, size: int) -> None:
     """target[i] = source[order[first + i]], or source[first + i] if `order` is null, for rows of `size`."""
@@ -43,6 +56,19 @@ def gather(source: Pointer, order: Pointer, first: int, target: Pointer, rows: i
         copy(source + (first if is_null(order) else order[first + i]) * size, target + i * size, run)
 
 
+@footprint(gather)
+def _(source: Pointer, order: Pointer, first: Index, target: Pointer, rows: Index, size: int) -> Accesses:
+    yield reads(source, Along(rows, size, first), size)  # or other rows, of an array that no call writes
+    yield writes(target, rows * size)
+
+
 @kernel
-def count_up(counter: Pointer) -> None:
-    counter[0] += 1
+def count_up(counters: Pointer, increments: Pointer, count: int) -> None:
+    for i in range(count):
+        counters[i] += increments[i]
+        do_not_unroll()
+
+
+@footprint(count_up)
+def _(counters: Pointer, increments: Pointer, count: int) -> Accesses:
+    yield updates(counters, count)

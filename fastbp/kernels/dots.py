@@ -6,11 +6,12 @@ The vectors run along the depth, so nothing is packed, and no lane is wasted on 
 from typing import NamedTuple
 
 from fastbp.runtime.compiler import kernel
+from fastbp.runtime.footprints import Accesses, Along, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.functions import lane_sum, multiply_add
 from fastbp.simd.memory import lanes, load, local, strided, zeros
 from fastbp.simd.system import do_not_unroll
-from fastbp.simd.values import Shape, Tile
+from fastbp.simd.values import Tile, TileShape
 
 DEPTH_BLOCK = 1024  # keeps a tile's rows in the first cache, and bounds the rounding error
 
@@ -24,9 +25,9 @@ class Factor(NamedTuple):
 
 
 @formula
-def across(shape: Shape) -> Shape:
+def across(shape: TileShape) -> TileShape:
     """The tile with its two sides swapped."""
-    return Shape(shape.vectors, shape.rows, shape.lanes)
+    return TileShape(shape.vectors, shape.rows, shape.lanes)
 
 
 @formula
@@ -46,7 +47,7 @@ def store_lane_sums(target: Pointer, sums: Vector) -> None:
 
 
 @kernel
-def dot_products(shape: Shape, many: Factor, few: Factor, out: Pointer, depth: int) -> None:
+def dot_products(shape: TileShape, many: Factor, few: Factor, out: Pointer, depth: int) -> None:
     """out[i·many.step + j·few.step] = Σₖ many[i, k]·few[j, k], in tiles of shape.rows × shape.vectors sums."""
     totals = local(shape.rows * shape.vectors, out)
     for i in range(0, many.count, shape.rows):
@@ -69,3 +70,9 @@ def dot_products(shape: Shape, many: Factor, few: Factor, out: Pointer, depth: i
                         total = totals[row * shape.vectors + column]
                         target[0] = target[0] + total if top else total
                         do_not_unroll()
+
+
+@footprint(dot_products)
+def _(shape: TileShape, many: Factor, few: Factor, out: Pointer, depth: int) -> Accesses:
+    yield from (reads(factor.data, factor.count * depth) for factor in (many, few))
+    yield writes(out, Along(many.count, many.step), Along(few.count, few.step))

@@ -7,8 +7,9 @@ from numba import njit, prange
 
 from fastbp.kernels.copying import copy, fill_zeros
 from fastbp.runtime.compiler import OPTIONS, kernel
-from fastbp.runtime.runner import share
-from fastbp.simd.bridge import Pointer
+from fastbp.runtime.footprints import HOLE, Accesses, Along, footprint, reads, writes
+from fastbp.runtime.jobs import Job, share
+from fastbp.simd.bridge import Index, Pointer
 from fastbp.simd.memory import lanes, load, prefetch, store
 from fastbp.simd.system import do_not_unroll
 
@@ -33,6 +34,10 @@ class Axis(NamedTuple):
         """The padding that the last window needs; negative if it leaves inputs uncovered."""
         return self.reach - self.before - self.size
 
+    @property
+    def is_padded(self) -> bool:
+        return self.before != 0 or self.after > 0
+
 
 class Window(NamedTuple):
     """A kernel that slides over images of (y.size, x.size, channels)."""
@@ -40,6 +45,28 @@ class Window(NamedTuple):
     y: Axis
     x: Axis
     channels: int
+
+
+def lines_under(y: Axis, first: Index, count: Index, line_size: int) -> tuple[Along, int]:
+    """For a footprint: the image lines that these lines (n, oy) of windows cover."""
+
+    def offsets(lines: np.ndarray) -> np.ndarray:
+        sample, oy = np.divmod(lines[:, None], y.out)
+        iy = oy * y.stride + np.arange(y.kernel) * y.dilation - y.before
+        return np.where((iy >= 0) & (iy < y.size), (sample * y.size + iy) * line_size, HOLE)
+
+    return Along(count, offsets, first), line_size
+
+
+def lines_over(y: Axis, first: Index, count: Index, line_size: int) -> tuple[Along, int]:
+    """For a footprint: the lines of windows that cover these image lines (n, y)."""
+
+    def offsets(lines: np.ndarray) -> np.ndarray:
+        sample, iy = np.divmod(lines[:, None], y.size)
+        oy, remainder = np.divmod(iy + y.before - np.arange(y.kernel) * y.dilation, y.stride)
+        return np.where((remainder == 0) & (oy >= 0) & (oy < y.out), (sample * y.out + oy) * line_size, HOLE)
+
+    return Along(count, offsets, first), line_size
 
 
 @kernel
@@ -76,6 +103,14 @@ def im2row(images: Pointer, rows: Pointer, window: Window, first: int, count: in
                     target, ahead = target + row_size, ahead + run
                     start += x.stride * channels
         sample, oy = (sample, oy + 1) if oy + 1 < y.out else (sample + 1, 0)
+
+
+@footprint(im2row)
+def _(images: Pointer, rows: Pointer, window: Window, first: Index, count: Index) -> Accesses:
+    y, x, channels = window
+    yield reads(images, *lines_under(y, first, count, x.size * channels))
+    line_size = x.out * y.kernel * x.kernel * channels
+    yield writes(rows, Along(count, line_size, first), line_size)
 
 
 @kernel
@@ -135,6 +170,13 @@ def col2im(rows: Pointer, images: Pointer, window: Window, first: int, count: in
         sample, iy = (sample, iy + 1) if iy + 1 < y.size else (sample + 1, 0)
 
 
+@footprint(col2im)
+def _(rows: Pointer, images: Pointer, window: Window, first: Index, count: Index) -> Accesses:
+    y, x, channels = window
+    yield reads(rows, *lines_over(y, first, count, x.out * y.kernel * x.kernel * channels))
+    yield writes(images, Along(count, x.size * channels, first), x.size * channels)
+
+
 @kernel
 def col2im_planes(rows: Pointer, images: Pointer, window: Window, first: int, count: int) -> None:
     """As `col2im`, with channels first: images[n, c, y, x] = Σ rows[(n, oy, ox), (c, ky, kx)].
@@ -165,20 +207,20 @@ def col2im_planes(rows: Pointer, images: Pointer, window: Window, first: int, co
 
 
 @njit(parallel=True, nogil=True, **OPTIONS)
-def parallel_im2row(images: Pointer, rows: Pointer, y: Axis, x: Axis, channels: int, lines: int, parts: int) -> None:
+def parallel_im2row(job: Job, images: Pointer, rows: Pointer, y: Axis, x: Axis, channels: int, lines: int) -> None:
     """`im2row` on all cores, for `lines` = N·OH. The window comes in pieces, as prange takes no nested tuple."""
-    for part in prange(parts):
-        first, count = share(lines, np.int64(part), parts)
+    for part in prange(job.first, job.stop):
+        first, count = share(lines, np.int64(part), job.parts)
         im2row(images, rows, Window(y, x, channels), first, count)
 
 
 @njit(parallel=True, nogil=True, **OPTIONS)
 def parallel_col2im(
-    rows: Pointer, images: Pointer, y: Axis, x: Axis, channels: int, lines: int, channels_first: int, parts: int
+    job: Job, rows: Pointer, images: Pointer, y: Axis, x: Axis, channels: int, lines: int, channels_first: int
 ) -> None:
     """`col2im` or `col2im_planes` on all cores, for `lines` = N·H."""
-    for part in prange(parts):
-        first, count = share(lines, np.int64(part), parts)
+    for part in prange(job.first, job.stop):
+        first, count = share(lines, np.int64(part), job.parts)
         if channels_first:
             col2im_planes(rows, images, Window(y, x, channels), first, count)
         else:

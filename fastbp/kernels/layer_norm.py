@@ -4,7 +4,8 @@ import math
 from typing import NamedTuple
 
 from fastbp.runtime.compiler import kernel
-from fastbp.simd.bridge import Pointer, Vector, formula
+from fastbp.runtime.footprints import Accesses, footprint, reads, writes
+from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.functions import lane_sum
 from fastbp.simd.memory import lanes, load, load_like, one_line, only, store, zeros
 
@@ -62,6 +63,18 @@ def layer_norm(
             store(y + at, value, n)
 
 
+@footprint(layer_norm)
+def _(
+    x: Pointer, gamma: Pointer, beta: Pointer, y: Pointer, kept: Standardised | None, eps: float, rows: Index, size: int
+) -> Accesses:
+    yield reads(x, rows * size)
+    yield from (reads(each, size) for each in (gamma, beta))
+    yield writes(y, rows * size)
+    if kept:
+        yield writes(kept.values, rows * size)
+        yield writes(kept.rescales, rows)
+
+
 @kernel
 def layer_norm_backward(delta: Pointer, kept: Standardised, gamma: Pointer, out: Pointer, rows: int, size: int) -> None:
     """∂x = (g − mean g − x̂·mean(g·x̂))·rescale, with g = δ·γ."""
@@ -77,3 +90,11 @@ def layer_norm_backward(delta: Pointer, kept: Standardised, gamma: Pointer, out:
             at, n = row * size + j, size - j
             centred = load(delta + at, n) * load(gamma + j, n) - mean
             store(out + at, (centred - load(kept.values + at, n) * slope) * rescale, n)
+
+
+@footprint(layer_norm_backward)
+def _(delta: Pointer, kept: Standardised, gamma: Pointer, out: Pointer, rows: Index, size: int) -> Accesses:
+    yield from (reads(each, rows * size) for each in (delta, kept.values))
+    yield reads(kept.rescales, rows)
+    yield reads(gamma, size)
+    yield writes(out, rows * size)

@@ -8,10 +8,12 @@ swapped, the transpose of either. So neither φ(x) nor a transpose is ever store
 import itertools
 import operator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from fastbp.kernels.activations import Elementwise, apply, times_slope
 from fastbp.runtime.compiler import kernel
+from fastbp.runtime.footprints import Accesses, Along, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.functions import multiply_add
 from fastbp.simd.memory import (
@@ -32,11 +34,13 @@ from fastbp.simd.memory import (
     zeros,
 )
 from fastbp.simd.system import do_not_unroll
-from fastbp.simd.values import Shape, Tile
+from fastbp.simd.values import Tile, TileShape
+
+PACKED_ROWS = 8  # that `pack` reads side by side, while it fetches the next
 
 
 @dataclass(frozen=True)
-class Depthwise(Shape):
+class Depthwise(TileShape):
     """A tile in which column j multiplies its own channel of A: C[i, j] = Σₖ A[i, k, j]·B[k, j]."""
 
 
@@ -75,7 +79,7 @@ class Result(NamedTuple):
     accumulate: Index = 0
 
 
-class Sizes(NamedTuple):
+class Extents(NamedTuple):
     groups: Index
     rows: Index
     columns: Index
@@ -98,7 +102,9 @@ def row_of(b: Right, like: Vector, start: Pointer, count: Index) -> Vector:
 
 
 @formula
-def add_outer(shape: Shape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...], b_row: Vector, left: Index) -> Vector:
+def add_outer(
+    shape: TileShape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...], b_row: Vector, left: Index
+) -> Vector:
     """The micro-kernel's one step: sums[i, j] + a[a_rows[i]]·b_row[j]."""
     new_rows = []
     for offset, row in zip(a_rows, sums.split(), strict=True):
@@ -114,7 +120,7 @@ def fetch_ahead(a: Left, row: Index, k: Index) -> None:
 
 
 @formula
-def fetch_tile(shape: Shape, base: Pointer, rows: tuple[Index, ...]) -> None:
+def fetch_tile(shape: TileShape, base: Pointer, rows: tuple[Index, ...]) -> None:
     for row, column in itertools.product(rows, range(0, shape.width, 64 // base.dtype.itemsize)):
         prefetch(base + row + column)
 
@@ -137,7 +143,7 @@ def finished(
 
 
 @kernel
-def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Finish) -> None:
+def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish) -> None:
     """C = finish(A·B), or finish(C + A·B), for each group. A is (rows, depth) and B is (depth, columns).
 
     B's rows are read in whole tiles, so memory must be readable that far if it `may_overrun`.
@@ -168,6 +174,23 @@ def multiply(shape: Shape, a: Left, b: Right, c: Result, size: Sizes, finish: Fi
                         store_tile(c.data + start, c_rows, sums, count)
 
 
+def _panels(columns: Index, width: int, spread: int) -> list[Along | int]:
+    """One row of each panel that holds any of these columns."""
+    return [Along(columns, width * spread, grain=width), width]
+
+
+@footprint(multiply)
+def _(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish) -> Accesses:
+    a_axes = Along(size.groups, a.step), Along(size.rows, a.rows), Along(size.depth, a.columns)
+    yield reads(a.data, *a_axes, size.columns if isinstance(shape, Depthwise) else 1)
+    b_columns = [size.columns] if b.spread == 1 else _panels(size.columns, shape.width, b.spread)
+    yield reads(b.data, Along(size.groups, b.step), Along(size.depth, b.stride), *b_columns)
+    c_axes = Along(size.groups, c.step), Along(size.rows, c.rows), size.columns
+    yield reads(finish.bias, Along(size.groups, c.step), size.columns)
+    yield reads(finish.saved, *c_axes)
+    yield writes(c.data, *c_axes, adding=c.accumulate)
+
+
 class Packing(NamedTuple):
     """Pieces of `depth` × `columns` go from source + offsets[2n] to panels + offsets[2n + 1]."""
 
@@ -185,10 +208,11 @@ def pack(source: Pointer, panels: Pointer, p: Packing) -> None:
     """Copies B[k, j] = source[k·stride + j] into panels, so that the micro-kernel reads it in order."""
     for piece in range(p.pieces):
         rows, target = source + p.offsets[2 * piece], panels + p.offsets[2 * piece + 1]
-        for top in range(0, p.depth, 8):
+        for top in range(0, p.depth, PACKED_ROWS):
             for left in range(0, p.columns, p.width):
                 for j in range(left, left + p.width, lanes(source)):
-                    for k in range(top, min(top + 8, p.depth)):
+                    for k in range(top, min(top + PACKED_ROWS, p.depth)):
+                        prefetch(rows + ((k + PACKED_ROWS) * p.stride + j))
                         vector = load(rows + (k * p.stride + j), p.columns - j)
                         store(target + (left * p.spread + k * p.width + j - left), vector)
 
@@ -205,5 +229,17 @@ def pack_transposed(source: Pointer, panels: Pointer, p: Packing) -> None:
                 for j in range(left, left + p.width, square.rows):
                     first = min(j, p.columns - 1)  # columns past the end are never used, so any real one will do
                     j_rows = strided(square, p.stride, p.columns - first)
+                    fetch_tile(square, rows + ((first + p.width) * p.stride + top), j_rows)
                     tile = transposed(load_tile(square, rows + (first * p.stride + top), j_rows, p.depth - top))
                     store_tile(target + (left * p.spread + top * p.width + j - left), k_rows, tile, left + p.width - j)
+
+
+def _packing_accesses(is_transposed: bool, source: Pointer, panels: Pointer, p: Packing) -> Accesses:
+    sources, targets = p.offsets.reshape(-1, 2).T
+    lines, length = (p.columns, p.depth) if is_transposed else (p.depth, p.columns)
+    yield reads(source, Along(p.pieces, sources), Along(lines, p.stride), length)
+    yield writes(panels, Along(p.pieces, targets), Along(p.depth, p.width), *_panels(p.columns, p.width, p.spread))
+
+
+footprint(pack)(partial(_packing_accesses, False))
+footprint(pack_transposed)(partial(_packing_accesses, True))

@@ -2,38 +2,62 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from fastbp.runtime.compiler import kernel
-from fastbp.simd.bridge import Pointer
+from fastbp.runtime.footprints import HOLE, Accesses, Along, footprint, reads, writes
+from fastbp.simd.bridge import Index, Pointer
 from fastbp.simd.memory import load_like, store, zeros
 from fastbp.simd.system import do_not_unroll
-from fastbp.simd.values import Shape
+from fastbp.simd.values import TileShape
 
 
 class Mixing(NamedTuple):
-    """A sparse (out, size) matrix along one axis: row o has weights[j] at sources[j], for j from starts[o]."""
+    """A banded (out, size) matrix: M[o, i] = scales[o]·weights[shifts[o] + i], for i from starts[o] to stops[o].
+
+    Rows may share their weights, so a wide average takes no more room than a narrow one.
+    """
 
     size: int
     out: int
     starts: Pointer
-    sources: Pointer
+    stops: Pointer
+    shifts: Pointer
     weights: Pointer
+    scales: Pointer
 
 
 @kernel
 def resample(
-    shape: Shape, images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int, first: int, count: int
+    shape: TileShape, images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int, first: int, count: int
 ) -> None:
     """out[n, oy, ox, c] = Σ Y[oy, iy]·X[ox, ix]·images[n, iy, ix, c], for `count` lines (n, oy) from `first` on."""
     for line in range(first, first + count):
         sample, oy = line // y.out, line % y.out
+        y_weights = y.weights + y.shifts[oy]
         for ox in range(x.out):
+            x_weights = x.weights + x.shifts[ox]
             for c in range(0, channels, shape.width):
                 total = zeros(shape, out)
-                for i in range(y.starts[oy], y.starts[oy + 1]):
-                    source = images + ((sample * y.size + y.sources[i]) * x.size * channels + c)
+                for iy in range(y.starts[oy], y.stops[oy]):
+                    source = images + ((sample * y.size + iy) * x.size * channels + c)
                     across = zeros(shape, out)
-                    for j in range(x.starts[ox], x.starts[ox + 1]):
-                        across += load_like(total, source + x.sources[j] * channels, channels - c) * x.weights[j]
+                    for ix in range(x.starts[ox], x.stops[ox]):
+                        across += load_like(total, source + ix * channels, channels - c) * x_weights[ix]
                         do_not_unroll()
-                    total += across * y.weights[i]
+                    total += across * y_weights[iy]
+                total *= y.scales[oy] * x.scales[ox]
                 store(out + ((line * x.out + ox) * channels + c), total, channels - c)
+
+
+@footprint(resample)
+def _(
+    shape: TileShape, images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int, first: Index, count: Index
+) -> Accesses:
+    def bands(lines: np.ndarray) -> np.ndarray:
+        sample, oy = np.divmod(lines[:, None], y.out)
+        iy = y.starts[oy] + np.arange(max(y.stops - y.starts))
+        return np.where(iy < y.stops[oy], (sample * y.size + iy) * x.size * channels, HOLE)
+
+    yield reads(images, Along(count, bands, first), x.size * channels)
+    yield writes(out, Along(count, x.out * channels, first), x.out * channels)

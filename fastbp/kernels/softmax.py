@@ -3,7 +3,8 @@
 import math
 
 from fastbp.runtime.compiler import kernel
-from fastbp.simd.bridge import Pointer, Vector
+from fastbp.runtime.footprints import Accesses, footprint, reads, writes
+from fastbp.simd.bridge import Index, Pointer, Vector
 from fastbp.simd.functions import at_least, exp, lane_max, lane_sum
 from fastbp.simd.memory import lanes, load, load_or, splat, store
 
@@ -31,6 +32,12 @@ def softmax(z: Pointer, s: Pointer, rows: int, size: int) -> None:
             store(s + (row + j), load(s + (row + j), size - j) * inverse, size - j)
 
 
+@footprint(softmax)
+def _(z: Pointer, s: Pointer, rows: Index, size: int) -> Accesses:
+    yield reads(z, rows * size)
+    yield writes(s, rows * size)
+
+
 @kernel
 def softmax_backward(delta: Pointer, s: Pointer, out: Pointer, rows: int, size: int) -> None:
     """∂z = s ⊙ (δ − Σ δ·s)"""
@@ -42,3 +49,9 @@ def softmax_backward(delta: Pointer, s: Pointer, out: Pointer, rows: int, size: 
         for j in range(0, size, lanes(s)):
             n = size - j
             store(out + (row + j), load(s + (row + j), n) * (load(delta + (row + j), n) - total), n)
+
+
+@footprint(softmax_backward)
+def _(delta: Pointer, s: Pointer, out: Pointer, rows: Index, size: int) -> Accesses:
+    yield from (reads(each, rows * size) for each in (delta, s))
+    yield writes(out, rows * size)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from fastbp.kernels.copying import fill_zeros
 from fastbp.kernels.matmul import Finish, finished
 from fastbp.runtime.compiler import kernel
+from fastbp.runtime.footprints import Accesses, Along, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer
 from fastbp.simd.memory import is_null, lanes, load, load_like, store, zeros
-from fastbp.simd.values import Shape
+from fastbp.simd.values import TileShape
 
 
 class SparseRows(NamedTuple):
@@ -27,7 +28,9 @@ def entries(a: SparseRows, i: int) -> tuple[int, int]:
 
 
 @kernel
-def sparse_product(shape: Shape, a: SparseRows, w: Pointer, z: Pointer, finish: Finish, rows: int, units: int) -> None:
+def sparse_product(
+    shape: TileShape, a: SparseRows, w: Pointer, z: Pointer, finish: Finish, rows: int, units: int
+) -> None:
     """z = finish(A·W), for W of (features, units). W's rows are read in whole tiles."""
     for i in range(rows):
         start, stop = entries(a, i)
@@ -36,6 +39,15 @@ def sparse_product(shape: Shape, a: SparseRows, w: Pointer, z: Pointer, finish: 
             for entry in range(start, stop):
                 sums += load_like(sums, w + (a.columns[entry] * units + j)) * a.values[entry]
             store(z + (i * units + j), finished(sums, finish, j, 0, (0,), units - j), units - j)
+
+
+@footprint(sparse_product)
+def _(
+    shape: TileShape, a: SparseRows, w: Pointer, z: Pointer, finish: Finish, rows: Index, units: int, features: int
+) -> Accesses:
+    yield reads(w, features * units)
+    yield reads(finish.bias, units)
+    yield writes(z, rows * units)
 
 
 @kernel
@@ -49,3 +61,9 @@ def sparse_gradient(a: SparseRows, delta: Pointer, dw: Pointer, rows: int, units
             for j in range(0, units if 0 <= a.columns[entry] - first < count else 0, lanes(dw)):
                 term = load(delta + (i * units + j), units - j) * a.values[entry]
                 store(target + j, load(target + j, units - j) + term, units - j)
+
+
+@footprint(sparse_gradient)
+def _(a: SparseRows, delta: Pointer, dw: Pointer, rows: Index, units: int, first: Index, count: Index) -> Accesses:
+    yield reads(delta, rows * units)
+    yield writes(dw, Along(count, units, first), units)

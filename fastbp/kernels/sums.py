@@ -7,7 +7,8 @@ from numba import njit, prange
 
 from fastbp.kernels.copying import fill_zeros
 from fastbp.runtime.compiler import OPTIONS, kernel
-from fastbp.runtime.runner import share
+from fastbp.runtime.footprints import Accesses, Along, footprint, reads, writes
+from fastbp.runtime.jobs import Job, is_last, share
 from fastbp.simd.bridge import Index, Pointer
 from fastbp.simd.functions import lane_sum
 from fastbp.simd.memory import cast, lanes, load, load_like, one_line, prefetch, store, zeros
@@ -40,6 +41,12 @@ def column_sums(delta: Pointer, totals: Pointer, rows: int, columns: int, accumu
             store(totals + j, total, columns - j)
 
 
+@footprint(column_sums)
+def _(delta: Pointer, totals: Pointer, rows: Index, columns: int, accumulate: Index) -> Accesses:
+    yield reads(delta, rows * columns)
+    yield writes(totals, columns, adding=accumulate)
+
+
 @kernel
 def sum_parts(shares: Pointer, stride: int, parts: int, total: Pointer, count: int) -> None:
     """total[i] = Σₚ shares[p·stride + i], always in the same order."""
@@ -48,6 +55,12 @@ def sum_parts(shares: Pointer, stride: int, parts: int, total: Pointer, count: i
         for part in range(1, parts):
             value += load(shares + (part * stride + i), count - i)
         store(total + i, value, count - i)
+
+
+@footprint(sum_parts)
+def _(shares: Pointer, stride: int, parts: Index, total: Pointer, count: Index) -> Accesses:
+    yield reads(shares, Along(parts, stride), count)
+    yield writes(total, count)
 
 
 @kernel
@@ -91,8 +104,9 @@ def part_sums(delta: Pointer, totals: Pointer, terms: Terms, part: Index, parts:
 
 
 @njit(parallel=True, nogil=True, **OPTIONS)
-def parallel_channel_sums(totals: Pointer, delta: Pointer, out: Pointer, terms: Terms, parts: int) -> None:
+def parallel_channel_sums(job: Job, totals: Pointer, delta: Pointer, out: Pointer, terms: Terms) -> None:
     """out[c] = Σₙᵢ δ[n, c, i], on all cores. `totals` is room for each part's sums in float64."""
-    for part in prange(parts):
-        part_sums(delta, totals + np.int64(part) * terms.stride, terms, np.int64(part), parts)
-    sum_parts(totals, terms.stride, parts, out, terms.channels)
+    for part in prange(job.first, job.stop):
+        part_sums(delta, totals + np.int64(part) * terms.stride, terms, np.int64(part), job.parts)
+    if is_last(job):
+        sum_parts(totals, terms.stride, job.parts, out, terms.channels)

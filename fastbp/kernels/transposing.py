@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from fastbp.runtime.compiler import kernel
-from fastbp.simd.bridge import Pointer
+from fastbp.runtime.footprints import Accesses, Along, footprint, reads, writes
+from fastbp.simd.bridge import Index, Pointer
 from fastbp.simd.memory import load_tile, square_tile, store_tile, strided, transposed
 
 STRIP = 16  # numbers that fill at least a cache line
@@ -43,3 +44,9 @@ def transpose(source: Stack, target: Stack, count: int, rows: int, columns: int)
                     tile = transposed(load_tile(square, start, strided(square, source.stride, rows - i), columns - j))
                     start = target.data + (n * target.step + j * target.stride + i)
                     store_tile(start, strided(square, target.stride, columns - j), tile, rows - i)
+
+
+@footprint(transpose)
+def _(source: Stack, target: Stack, count: Index, rows: Index, columns: Index) -> Accesses:
+    yield reads(source.data, Along(count, source.step), Along(rows, source.stride), columns)
+    yield writes(target.data, Along(count, target.step), Along(columns, target.stride), rows)

@@ -1,9 +1,10 @@
 """The optimizers' passes over flat parameters, and the check that comes before them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastbp.runtime.compiler import kernel
+from fastbp.runtime.footprints import Accesses, Along, footprint, reads, updates, writes
 from fastbp.runtime.runner import Fault, report_fault
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.functions import at_least, lane_sum, sqrt
@@ -19,12 +20,18 @@ class Update(NamedTuple):
     gradients: Pointer
     count: Index
     rate: Pointer
-    steps: Pointer  # taken before this one
-    missed: int  # how many of those these parameters sat out, frozen
+    earlier: Pointer  # the number of updates that these parameters have had
     decay: float  # adds decay·w to the gradient
     clip_norm: float  # or 0
     squares: Pointer  # sums that add up to the squared norm of all gradients
     square_count: int
+
+
+def _update_accesses(update: Update, *moments: Pointer) -> Accesses:
+    yield reads(update.gradients, update.count)
+    yield reads(update.earlier, 1)
+    yield reads(update.squares, Along(update.square_count, NORM_STRIDE))
+    yield from (updates(each, update.count) for each in (update.weights, *moments))
 
 
 @kernel
@@ -38,6 +45,12 @@ def squared_norm(gradients: Pointer, count: int, total: Pointer, fault: Fault) -
     total[0] = lane_sum(squares)
     if not math.isfinite(total[0]):
         report_fault(fault)
+
+
+@footprint(squared_norm)
+def _(gradients: Pointer, count: Index, total: Pointer, fault: Fault) -> Accesses:
+    yield reads(gradients, count)
+    yield writes(total, 1)
 
 
 @kernel
@@ -58,7 +71,7 @@ def weight_and_gradient(update: Update, i: Index, factor: Vector) -> tuple[Vecto
 def sgd(update: Update, velocity: Pointer, momentum: float, dampening: float, nesterov: int) -> None:
     """v = momentum·v + (1 − dampening)·g, then w −= rate·v, or rate·(g + momentum·v). `velocity` may be null."""
     factor, rate = clip_factor(update), update.rate[0]
-    taken = 1 - dampening if update.steps[0] > update.missed else 1.0
+    taken = 1 - dampening if update.earlier[0] else 1.0
     for i in range(0, update.count, lanes(update.weights)):
         w, g = weight_and_gradient(update, i, factor)
         if not is_null(velocity):
@@ -66,6 +79,11 @@ def sgd(update: Update, velocity: Pointer, momentum: float, dampening: float, ne
             store(velocity + i, v)
             g = g + v * momentum if nesterov else v
         store(update.weights + i, w - g * rate)
+
+
+@footprint(sgd)
+def _(update: Update, velocity: Pointer, *settings: Any) -> Accesses:
+    return _update_accesses(update, velocity)
 
 
 @kernel
@@ -80,7 +98,7 @@ def adam(
     shrink: float,
 ) -> None:
     """m and v average g and g²; w = w·(1 − rate·shrink) − rate·m̂ / (√v̂ + ε), with hats correcting their bias."""
-    factor, t = clip_factor(update), float(update.steps[0] - update.missed + 1)
+    factor, t = clip_factor(update), float(update.earlier[0] + 1)
     root = math.sqrt(1 - beta2**t)
     rate, floor = update.rate[0] * root / (1 - beta1**t), eps * (root if corrects_eps else 1)
     kept = 1 - update.rate[0] * shrink
@@ -90,6 +108,11 @@ def adam(
         store(first + i, m)
         store(second + i, v)
         store(update.weights + i, w * kept - m * rate / (sqrt(v) + floor))
+
+
+@footprint(adam)
+def _(update: Update, first: Pointer, second: Pointer, *settings: Any) -> Accesses:
+    return _update_accesses(update, first, second)
 
 
 @kernel
@@ -113,6 +136,11 @@ def rmsprop(
         store(update.weights + i, w - g * rate)
 
 
+@footprint(rmsprop)
+def _(update: Update, second: Pointer, first: Pointer, velocity: Pointer, *settings: Any) -> Accesses:
+    return _update_accesses(update, second, first, velocity)
+
+
 @kernel
 def add_penalty(
     weights: Pointer, gradients: Pointer, count: int, alpha: float, result: Pointer, total: Pointer
@@ -126,8 +154,22 @@ def add_penalty(
     total[0] = lane_sum(squares)
 
 
+@footprint(add_penalty)
+def _(weights: Pointer, gradients: Pointer, count: Index, alpha: float, result: Pointer, total: Pointer) -> Accesses:
+    yield reads(weights, count)
+    yield reads(result + 1, 1)
+    yield updates(gradients, count)
+    yield writes(total, 1)
+
+
 @kernel
 def settle_penalty(squares: Pointer, count: int, alpha: float, result: Pointer) -> None:
     """Adds α·Σ w² / 2S to the loss, result[0]."""
     for index in range(count if result[1] else 0):
         result[0] += 0.5 * alpha * squares[index * NORM_STRIDE] / result[1]
+
+
+@footprint(settle_penalty)
+def _(squares: Pointer, count: int, alpha: float, result: Pointer) -> Accesses:
+    yield reads(squares, Along(count, NORM_STRIDE))
+    yield updates(result, 2)

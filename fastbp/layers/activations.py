@@ -4,19 +4,34 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastbp.checks import one_of, real_number
-from fastbp.kernels import activations, softmax
+from fastbp.graph.ops.elementwise import Activate
+from fastbp.graph.ops.norms import ToProbabilities
+from fastbp.graph.symbolic import Builder, Symbolic, emit, real
+from fastbp.graph.values import Value
+from fastbp.kernels import activations
 from fastbp.kernels.activations import Nonlinearity
-from fastbp.layers.base import Layer, Site, Traced
-from fastbp.passes.elementwise import Epilogue
-from fastbp.runtime.symbols import Tensor
+from fastbp.layers.base import Layer, OwnLayer, Scope, check_channels
+from fastbp.support.checks import one_of, real_number
 
 
 class ElementwiseLayer(Layer):
-    """a = f(z), of any shape. `tracing.py` adds its calls, since they depend on the layers beside it."""
+    """a = f(z), of any shape."""
+
+    needs_batch = False
+
+    @classmethod
+    def is_base(cls) -> bool:
+        return cls is ElementwiseLayer
 
     def nonlinearity(self) -> Nonlinearity:
         raise NotImplementedError
+
+    def apply(self, z: Symbolic, scope: Scope) -> Symbolic:
+        return self.on(z)
+
+    def on(self, z: Symbolic) -> Symbolic:
+        name = type(self).__name__ if type(self) in BY_NAME.values() else ""
+        return emit(Activate(self.nonlinearity(), name, self.settings()), z)
 
 
 @dataclass(frozen=True)
@@ -37,7 +52,7 @@ class LeakyReLU(ElementwiseLayer):
         self._settle(negative_slope=real_number(self.negative_slope, "negative_slope"))
 
     def nonlinearity(self) -> Nonlinearity:
-        return activations.leaky_relu(self.negative_slope)
+        return activations.leaky_relu(self.negative_slope >= 0).given(self.negative_slope)
 
 
 @dataclass(frozen=True)
@@ -87,7 +102,7 @@ class ELU(ElementwiseLayer):
         self._settle(alpha=real_number(self.alpha, "alpha", least=0))
 
     def nonlinearity(self) -> Nonlinearity:
-        return activations.elu(self.alpha)
+        return activations.elu().given(self.alpha)
 
 
 @dataclass(frozen=True)
@@ -102,30 +117,38 @@ class Softplus(ElementwiseLayer):
         self._settle(threshold=real_number(self.threshold, "threshold"))
 
     def nonlinearity(self) -> Nonlinearity:
-        return activations.softplus(self.beta, self.threshold)
+        return activations.softplus().given(self.beta, self.threshold)
 
 
 @dataclass(frozen=True)
-class Activation(ElementwiseLayer):
-    """Your own activation: f(z) and its derivative f′(z), as NumPy expressions. They are compiled into the kernels.
+class Activation(OwnLayer, ElementwiseLayer):
+    """Your own activation: f(z) as a NumPy expression, which is compiled. Its derivative f′(z) may be left out.
 
     They may use arithmetic, comparisons, `np.where` and NumPy's common element-wise functions.
     """
 
-    name: str
+    name: str = field()
     function: Callable[[Any], Any] = field(repr=False)
-    derivative: Callable[[Any], Any] = field(repr=False)
-
-    saved_by_name = True
+    derivative: Callable[[Any], Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         try:
-            self.nonlinearity()
-        except (TypeError, AttributeError) as error:
+            with Builder() as builder:
+                self.on(builder.wrap(Value((2,))))
+        except (TypeError, AttributeError, ValueError) as error:
             raise ValueError(f"activation {self.name!r} cannot be compiled: {error}") from error
 
     def nonlinearity(self) -> Nonlinearity:
+        assert self.derivative
         return Nonlinearity.from_input(self.function, self.derivative)
+
+    def on(self, z: Symbolic) -> Symbolic:
+        if self.derivative:
+            return emit(Activate(self.nonlinearity(), "", {}), z)
+        a = real(self.function(z))
+        if (a.shape, a.value.is_batch) != (z.shape, z.value.is_batch):
+            raise ValueError(f"its function must keep the shape, but turns {z.value} into {a.value}")
+        return a
 
 
 BY_NAME = {kind.__name__.lower(): kind for kind in (ReLU, LeakyReLU, Sigmoid, Tanh, GELU, SiLU, ELU, Softplus)}
@@ -135,14 +158,8 @@ BY_NAME = {kind.__name__.lower(): kind for kind in (ReLU, LeakyReLU, Sigmoid, Ta
 class Softmax(Layer):
     """exp z / Σ exp z, along the last axis."""
 
-    def forward(self, site: Site, x: Tensor) -> Traced:
-        plan = site.plan
-        y, block = plan.tensor(x.shape), plan.pixels(x)
-        block.call(softmax.softmax, block.of(x), block.of(y), block.count, x.channels)
+    needs_batch = False
 
-        def backward(delta: Tensor, gate: Epilogue | None) -> Tensor:
-            dx, block = plan.tensor(x.shape), plan.pixels(x)
-            block.call(softmax.softmax_backward, block.of(delta), block.of(y), block.of(dx), block.count, x.channels)
-            return dx
-
-        return Traced(y, backward)
+    def apply(self, z: Symbolic, scope: Scope) -> Symbolic:
+        check_channels(z)
+        return emit(ToProbabilities(), z)

@@ -1,99 +1,143 @@
-"""What a layer is, and what it is given when it adds its calls to a plan."""
+"""What a layer is: settings, and a method that adds nodes to a graph. It holds no weights and schedules nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from fastbp.kernels.activations import Elementwise
-from fastbp.kernels.batch_norm import PerChannel
-from fastbp.parts import Part
-from fastbp.passes.elementwise import Epilogue
-from fastbp.runtime.plan import Plan
-from fastbp.runtime.symbols import Reference, Tensor
-
-Shape: TypeAlias = tuple[int, ...]
-
-# backward(δ, gate) adds the calls for the parameters' gradients, and returns the input's. The gate is the Hadamard
-# step of the activation below, or None if nothing below needs a gradient.
-Backward: TypeAlias = Callable[[Tensor, Epilogue | None], Tensor]
+from fastbp.graph.symbolic import Symbolic, current
+from fastbp.graph.values import Shape
+from fastbp.layers.pytorch_calls import refuse_pytorch_call
+from fastbp.support.checks import array_name
+from fastbp.support.components import Component, Describer
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Weight(NamedTuple):
+    """An array that a layer asks for."""
+
     shape: Shape
     initial: Callable[[np.random.Generator], np.ndarray | float]
-    learned: bool = True  # or else a running statistic
+    is_learned: bool = True  # or else a running statistic
 
     @staticmethod
-    def uniform(shape: Shape, fan_in: int) -> Parameter:
+    def uniform(shape: Shape, fan_in: int) -> Weight:
         bound = fan_in**-0.5
-        return Parameter(shape, partial(np.random.Generator.uniform, low=-bound, high=bound, size=shape))
+        return Weight(shape, partial(np.random.Generator.uniform, low=-bound, high=bound, size=shape))
 
     @staticmethod
-    def filled(shape: Shape, value: np.ndarray | float, learned: bool = True) -> Parameter:
-        return Parameter(shape, lambda _: value, learned)
+    def filled(shape: Shape, value: np.ndarray | float, is_learned: bool = True) -> Weight:
+        return Weight(shape, lambda _: value, is_learned)
 
 
-class Site(Protocol):
-    """One layer's place in one plan."""
+class Scope(Protocol):
+    """One layer's place in one network."""
+
+    def weight(self, key: str, weight: Weight) -> Symbolic:
+        """The same array for every call of the layer at this place."""
+
+    def chain(self, layers: Sequence[Layer], x: Symbolic, branch: str = "") -> Symbolic:
+        """Applies inner layers in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Layer(Component):
+    """Every layer takes `name=`, which names its arrays and serves in `freeze` and `extract`.
+
+    In the function of a network, call it on a tensor. Calling one object twice shares its weights.
+    """
+
+    name: str | None = field(default=None, kw_only=True, repr=False)
+
+    needs_batch: ClassVar[bool] = True  # or else it also takes a Parameter
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        if Component.built_in.get(cls.__name__) is cls:  # a subclass may take other arguments
+            cls._refuse_slips(arguments, keywords)
+        return super().__new__(cls)
+
+    @classmethod
+    def _refuse_slips(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+        """Raises ValueError for a call that is unlikely to mean what it says."""
+        if arguments and isinstance(arguments[0], Symbolic):
+            raise ValueError(f"make the layer first, and then call it on the tensor: {cls.__name__}(…)(t)")
+        refuse_pytorch_call(cls, arguments, keywords)
+        if keywords.get("name") is not None:
+            array_name(keywords["name"])
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        """Checks the settings, but takes them at their word: a saved network was trained with them, slips and all."""
+        if cls.is_base():
+            raise TypeError("it is only a base class")
+        layer = object.__new__(cls)
+        cls.__init__(layer, **settings)
+        return layer
+
+    @classmethod
+    def is_base(cls) -> bool:
+        return cls.apply is Layer.apply
+
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key, value in super().settings().items() if key != "name"}
+
+    def saved_settings(self, describer: Describer) -> dict[str, Any]:
+        return super().saved_settings(describer) | ({"name": self.name} if self.name else {})
+
+    def _restore_pickled(self, state: dict[str, Any]) -> None:
+        state.pop("_sliding", None)  # format 1 held this beside the settings that it follows from
+        vars(self).update(state)
 
     @property
-    def plan(self) -> Plan: ...
+    def kind(self) -> str:
+        return type(self).__name__
 
     @property
-    def training(self) -> bool: ...
+    def array_prefix(self) -> str | None:
+        return None if self.name is None else array_name(self.name)
 
-    @property
-    def frozen(self) -> bool: ...
+    def __call__(self, x: Any) -> Any:
+        if not isinstance(x, Symbolic):
+            raise ValueError(
+                f"{self.kind} takes one symbolic tensor, within the function of a network, but got "
+                f"{type(x).__name__}. For arrays, build a Network and call predict"
+            )
+        return current().call(self, x)
 
-    @property
-    def activation(self) -> Elementwise | None:
-        """The next layer's function, which a layer that `applies_activation` must apply to its output."""
-
-    @property
-    def norm(self) -> PerChannel | None:
-        """The next layer's fixed scale and shift, which a layer that `absorbs_norm` must apply before that."""
-
-    def weight(self, name: str) -> Reference: ...
-
-    def gradient(self, name: str) -> Reference | None:
-        """Where this parameter's gradient goes; None if it is frozen or absent."""
-
-    def update_later(self, name: str, values: Reference) -> None:
-        """Sets a running statistic, once the pass is known to be good."""
-
-    def random_stream(self) -> tuple[Reference, int]:
-        """The network's random state, and a number that is this layer's alone."""
-
-    def branch(self, name: str, x: Tensor) -> tuple[Tensor, Backward]:
-        """Adds the forward calls of one of the layer's `branches`."""
-
-
-class Traced(NamedTuple):
-    output: Tensor
-    backward: Backward | None  # None if δ passes through unchanged
-
-
-class Layer(Part):
-    applies_activation: ClassVar[bool] = False
-    absorbs_norm: ClassVar[bool] = False
-    applies_gate: ClassVar[bool] = False  # otherwise its backward only checks the gate for None
-
-    def branches(self) -> dict[str, Sequence[Layer]]:
-        """Lists of layers that each take this layer's input."""
-        return {}
-
-    def output_shape(self, shape: Shape, *branch_shapes: Shape) -> Shape:
-        """For one sample. Raises ValueError if the layer cannot take this shape."""
-        return shape
-
-    def parameters(self, shape: Shape) -> dict[str, Parameter]:
-        return {}
-
-    def forward(self, site: Site, x: Tensor) -> Traced:
+    def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
+        """Raises ValueError if the layer cannot take this shape."""
         raise NotImplementedError
+
+
+class Composite(Layer):
+    """A layer that is made of others."""
+
+
+class OwnLayer(Layer):
+    """A user's code. Its name is what a file knows it by, so its arrays go by its position."""
+
+    saved_by_name = True
+
+    @property
+    def kind(self) -> str:
+        return str(self.name)
+
+    @property
+    def array_prefix(self) -> None:
+        return None
+
+
+def check_channels(x: Symbolic) -> None:
+    if not x.value.shape:
+        raise ValueError("expected samples with at least one axis, got single numbers: add one with t[:, None]")
+
+
+def known_channels(x: Symbolic) -> int:
+    """The size of the last axis, on which weights depend."""
+    check_channels(x)
+    if x.sizes[-1] is None:
+        raise ValueError(f"the last axis of {x.value} must have a fixed size, for the weights depend on it")
+    return x.shape[-1]

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fastbp.checks import real_number
-from fastbp.kernels import dropout
-from fastbp.layers.base import Layer, Site, Traced
-from fastbp.runtime.symbols import Tensor
+from fastbp.graph.ops.randomness import Drop
+from fastbp.graph.symbolic import Symbolic, emit
+from fastbp.layers.base import Layer, Scope
+from fastbp.support.checks import real_number
 
 
 @dataclass(frozen=True)
@@ -17,15 +17,5 @@ class Dropout(Layer):
     def __post_init__(self) -> None:
         self._settle(p=real_number(self.p, "p", 0, 1))
 
-    def forward(self, site: Site, x: Tensor) -> Traced:
-        if not (site.training and self.p):
-            return Traced(x, None)
-        plan, stream = site.plan, site.random_stream()
-
-        def mask(tensor: Tensor, _: object = None) -> Tensor:
-            out, block = plan.tensor(x.shape), plan.elements(x)
-            position = block.sample * x.size + block.first
-            block.call(dropout.dropout, block.of(tensor), block.of(out), self.p, *stream, position, block.count)
-            return out
-
-        return Traced(mask(x), mask)
+    def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
+        return emit(Drop(self.p), x)

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fastbp.data import as_numbers
+from fastbp.data.numeric import as_numbers
+from fastbp.graph.values import Shape
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-
-Shape = tuple[int, ...]
 
 
 def operands(names: str, *values: Any) -> tuple[np.ndarray, ...]:

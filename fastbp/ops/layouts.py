@@ -1,18 +1,14 @@
-"""The two layouts of users' images and filters. Kernels work with channels last."""
+"""The two layouts of users' images and filters. Graphs work with channels last."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from fastbp.ops.arrays import Shape
-from fastbp.passes.transposing import filters_first, filters_last, transpose_samples
-from fastbp.runtime.plan import Plan
-from fastbp.runtime.symbols import Reference, Tensor
+import numpy as np
+
+from fastbp.graph.values import Shape
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Shapes that its methods take are those of the kernels, unless they say `users`."""
+class Layout(NamedTuple):
+    """Shapes that its methods take are those of the graph, unless they say `users`."""
 
     channels_first: bool
 
@@ -31,24 +27,11 @@ class Layout:
     def users_shape(self, batch: int, sample: Shape) -> Shape:
         return (batch, sample[-1], *sample[:-1]) if self.channels_first else (batch, *sample)
 
-    def read(self, plan: Plan, images: Reference, sample: Shape) -> Tensor:
-        tensor = Tensor(images, sample)
-        return transpose_samples(plan, tensor, sample[-1]) if self.channels_first else tensor
+    def from_users(self, images: Any) -> Any:
+        return np.moveaxis(images, 1, -1) if self.channels_first else images
 
-    def write(self, plan: Plan, images: Reference, sample: Shape, compute: Callable[[Reference], object]) -> None:
-        """`compute(out)` adds the calls that write channels-last images to `out`."""
-        is_moved = self.channels_first and 1 < sample[-1] < math.prod(sample)
-        tensor = plan.tensor(sample) if is_moved else Tensor(images, sample)
-        compute(tensor.data)
-        if is_moved:
-            transpose_samples(plan, tensor, tensor.pixels, images)
+    def to_users(self, images: Any) -> Any:
+        return np.moveaxis(images, -1, 1) if self.channels_first else images
 
-    def read_filters(self, plan: Plan, w: Reference, shape: Shape) -> Reference:
-        return filters_last(plan, w, shape) if self.channels_first else w
-
-    def write_filters(self, plan: Plan, w: Reference, shape: Shape, compute: Callable[[Reference], object]) -> None:
-        """As `write`."""
-        filters = plan.buffer(math.prod(shape)) if self.channels_first else w
-        compute(filters)
-        if self.channels_first:
-            filters_first(plan, filters, shape, w)
+    def filters_from_users(self, w: Any) -> Any:
+        return np.moveaxis(w, (0, 1), (-1, -2)) if self.channels_first else w

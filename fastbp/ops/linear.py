@@ -1,81 +1,77 @@
-"""Dense and convolutional layers on plain arrays. Each call runs a small plan, of the same passes as a network's."""
+"""Dense and convolutional layers on plain arrays. Each call runs a small graph, of the same ops as a network's."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastbp.checks import whole_number
-from fastbp.geometry import Convolution, Padding, Sizes, Sliding
-from fastbp.model import WEIGHT_WORK
-from fastbp.ops.arrays import Shape, expect_shape, operands
+from fastbp.graph.geometry import Padding, Sizes, Sliding
+from fastbp.graph.ops.linear import Convolve, Linear, MatMul
+from fastbp.graph.symbolic import Symbolic, emit
+from fastbp.graph.values import Shape
+from fastbp.ops.arrays import expect_shape, operands
+from fastbp.ops.graphs import Function
 from fastbp.ops.layouts import Layout
-from fastbp.ops.operation import Operation, planned, remembered
-from fastbp.passes import convolution
-from fastbp.passes.elementwise import NOTHING, Epilogue
-from fastbp.passes.reductions import bias_gradient
-from fastbp.runtime.plan import Plan
-from fastbp.runtime.symbols import Reference
+from fastbp.ops.prepared import Prepared, remembered
+from fastbp.runtime.sizing import WEIGHT_WORK, Cost
+from fastbp.support.checks import precision_name, whole_number
 
 Gradients = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-class _Linear:
+def _product(op: Linear, layout: Layout, x: Symbolic, w: Symbolic, *bias: Symbolic) -> Symbolic:
+    return layout.to_users(emit(op, layout.from_users(x), layout.filters_from_users(w), *bias))
+
+
+class _Linear(NamedTuple):
     """A dense layer or a convolution, on the user's x, w and y of these shapes."""
 
-    def __init__(self, conv: Convolution, layout: Layout, batch: int, x: Shape, w: Shape, y: Shape) -> None:
-        self.conv, self.layout, self.batch, self.x, self.w, self.y = conv, layout, batch, x, w, y
-        self._filters = conv.window.y.kernel, conv.window.x.kernel, conv.window.channels // conv.groups, conv.filters
-        # With few rows, the time goes to reading the weights.
-        self._work = math.prod(w) * max(conv.positions, WEIGHT_WORK // max(batch, 1))
+    function: Function  # without a bias
+    batch: int
+    x: Shape
+    w: Shape
+    y: Shape
+    filters: int
 
-    def forward(self, dtype: np.dtype, bias: Shape | None) -> Operation:
-        conv, layout = self.conv, self.layout
-        if bias not in (None, (1, conv.filters)):
-            expect_shape(bias, (conv.filters,), "b")
+    def _with_bias(self) -> Function:
+        return self.function._replace(shapes=(*self.function.shapes, (self.filters,)))
 
-        def trace(plan: Plan, x: Reference, w: Reference, *rest: Reference) -> None:
-            filters, epilogue = layout.read_filters(plan, w, self._filters), Epilogue(rest[0] if bias else None)
-            job = plan, conv, layout.read(plan, x, conv.input_shape), filters, epilogue
-            layout.write(plan, rest[-1], conv.output_shape, lambda y: convolution.forward(*job, y))
+    def forward(self, dtype: np.dtype, bias: Shape | None) -> Prepared:
+        if bias is not None and bias != (1, self.filters):
+            expect_shape(bias, (self.filters,), "b")
+        return Prepared((self._with_bias() if bias else self.function).forward(dtype, self.batch), dtype, [self.y])
 
-        return Operation(planned(trace, 4 if bias else 3, dtype, self.batch, self._work), dtype, [self.y])
-
-    def backward(self, dtype: np.dtype, delta_shape: Shape) -> Operation:
-        conv, layout = self.conv, self.layout
+    def backward(self, dtype: np.dtype, delta_shape: Shape) -> Prepared:
         expect_shape(delta_shape, self.y, "delta")
+        return Prepared(
+            self._with_bias().backward(dtype, self.batch, given=2), dtype, [self.x, self.w, (self.filters,)]
+        )
 
-        def trace(plan: Plan, x: Reference, given: Reference, w: Reference, *results: Reference) -> None:
-            filters = layout.read_filters(plan, w, self._filters)
-            delta = layout.read(plan, given, conv.output_shape)
-            bias_gradient(plan, delta, results[2])
-            job = plan, conv, delta, filters, NOTHING, layout.read(plan, x, conv.input_shape)
 
-            def with_dw(dw: Reference) -> None:
-                layout.write(plan, results[0], conv.input_shape, lambda dx: convolution.backward(*job, dw, dx))
-
-            layout.write_filters(plan, results[1], self._filters, with_dw)
-
-        return Operation(planned(trace, 6, dtype, self.batch, 2 * self._work), dtype, [self.x, self.w, (conv.filters,)])
+def _cost(w: Shape, positions: int) -> Cost:
+    return Cost(math.prod(w) * positions, math.prod(w) * WEIGHT_WORK)
 
 
 def _dense_layer(a: Shape, w: Shape) -> _Linear:
     if len(w) != 2 or 0 in w or a[-1:] != w[:1]:
         raise ValueError(f"expected a of shape (…, in) and w of shape (in, out), got {a} and {w}")
-    return _Linear(Convolution.dense(w[:1], w[1]), Layout(False), math.prod(a[:-1]), a, w, (*a[:-1], w[1]))
+    function = Function(_product, (MatMul(), Layout(False)), (w[:1], w), _cost(w, 1))
+    return _Linear(function, math.prod(a[:-1]), a, w, (*a[:-1], w[1]), w[1])
 
 
-def _convolution_layer(x: Shape, w: Shape, channels_first: bool, groups: int, *sizes: Any) -> _Linear:
-    layout = Layout(channels_first)
+def _convolution_layer(x: Shape, w: Shape, channels_first: bool, precision: str, groups: int, *sizes: Any) -> _Linear:
+    layout = Layout(bool(channels_first))
     filters, sample, groups = layout.filter_shape(w), layout.sample_shape(x, "x"), whole_number(groups, "groups")
     if sample[-1] != filters[2] * groups:
         raise ValueError(
             f"expected x with {filters[2] * groups} channels, for w of {w} in {groups} group(s), got "
             f"{sample[-1]} in {x} with channels_first={channels_first}"
         )
-    conv = Convolution(Sliding.of(2, filters[:2], *sizes).window(sample), filters[3], groups)
-    return _Linear(conv, layout, x[0], x, w, layout.users_shape(x[0], conv.output_shape))
+    op = Convolve(Sliding.of(2, filters[:2], *sizes), groups)
+    conv = op.geometry(sample, filters)
+    function = Function(_product, (op, layout), (x[1:], w), _cost(w, conv.positions), precision_name(precision))
+    return _Linear(function, x[0], x, w, layout.users_shape(x[0], conv.output_shape), conv.filters)
 
 
 _forward = remembered(lambda layer, dtype, bias, *form: layer(*form).forward(dtype, bias))
@@ -90,8 +86,8 @@ def dense(a: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, out: np.nda
 
 def dense_backward(delta: ArrayLike, a: ArrayLike, w: ArrayLike) -> Gradients:
     """(∂a, ∂W, ∂b) = (δ·Wᵀ, aᵀ·δ, the column sums of δ)"""
-    a, delta, w = inputs = operands("a delta w", a, delta, w)
-    return _backward(_dense_layer, a.dtype, delta.shape, a.shape, w.shape).results(inputs)
+    a, delta, w = operands("a delta w", a, delta, w)
+    return _backward(_dense_layer, a.dtype, delta.shape, a.shape, w.shape).results((a, w, delta))
 
 
 def conv2d(
@@ -104,11 +100,12 @@ def conv2d(
     groups: int = 1,
     *,
     channels_first: bool = False,
+    precision: str = "full",
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """y = φ(x)·F + b"""
     x, w, *bias = inputs = operands("x w", x, w) if b is None else operands("x w b", x, w, b)
-    form = x.shape, w.shape, channels_first, groups, stride, padding, dilation
+    form = x.shape, w.shape, channels_first, precision, groups, stride, padding, dilation
     return _forward(_convolution_layer, x.dtype, bias[0].shape if bias else None, *form).result(inputs, out)
 
 
@@ -122,8 +119,9 @@ def conv2d_backward(
     groups: int = 1,
     *,
     channels_first: bool = False,
+    precision: str = "full",
 ) -> Gradients:
     """(∂x, ∂F, ∂b) = (col2im(δ·Fᵀ), φ(x)ᵀ·δ, the column sums of δ)"""
-    x, delta, w = inputs = operands("x delta w", x, delta, w)
-    form = x.shape, w.shape, channels_first, groups, stride, padding, dilation
-    return _backward(_convolution_layer, x.dtype, delta.shape, *form).results(inputs)
+    x, delta, w = operands("x delta w", x, delta, w)
+    form = x.shape, w.shape, channels_first, precision, groups, stride, padding, dilation
+    return _backward(_convolution_layer, x.dtype, delta.shape, *form).results((x, w, delta))

@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastbp.checks import one_of, whole_number
-from fastbp.engine import parts_for
-from fastbp.geometry import Padding, Sizes, Sliding, check_size
+from fastbp.graph.geometry import Padding, Sizes, Sliding, check_size
+from fastbp.graph.ops.windows import Patches
+from fastbp.graph.symbolic import Symbolic, emit
+from fastbp.graph.values import Shape
 from fastbp.kernels import sums
 from fastbp.kernels.activations import parallel_hadamard
 from fastbp.kernels.im2row import Window, parallel_col2im, parallel_im2row
-from fastbp.layers.activations import BY_NAME, ElementwiseLayer
-from fastbp.ops.arrays import FLOAT64, Shape, checked_output, expect_shape, operands
+from fastbp.layers.activations import BY_NAME, Activation, ElementwiseLayer
+from fastbp.lowering.shares import padded, rows_in_whole_lines
+from fastbp.lowering.thresholds import LINE
+from fastbp.ops.arrays import FLOAT64, checked_output, expect_shape, operands
+from fastbp.ops.graphs import Function
 from fastbp.ops.layouts import Layout
-from fastbp.ops.operation import ELEMENT_WORK, Operation, launched, planned, remembered
-from fastbp.passes import direct
-from fastbp.passes.reductions import LINE, padded, rows_in_whole_lines
-from fastbp.passes.transposing import transpose_samples
-from fastbp.runtime.plan import Plan
-from fastbp.runtime.symbols import Reference, Tensor
+from fastbp.ops.prepared import Prepared, launched, remembered
+from fastbp.runtime.sizing import ELEMENT_WORK, Cost, parts_for
+from fastbp.support.checks import one_of, whole_number
 
 FEW_CHANNELS = 8  # transposing fewer does not pay
 
@@ -33,42 +34,42 @@ class _Patches:
         self.x_shape = tuple(whole_number(size, "x_shape", 0, math.inf) for size in np.atleast_1d(x_shape).tolist())
         self.layout = Layout(bool(channels_first))
         self.sample, self.batch = self.layout.sample_shape(self.x_shape, "x"), self.x_shape[0]
-        self.window: Window = Sliding.of(2, *sizes).window(self.sample)
+        self.sliding = Sliding.of(2, *sizes)
+        self.window: Window = self.sliding.window(self.sample)
         y, x, channels = self.window
         self.positions, self.taps = y.out * x.out, y.kernel * x.kernel
         check_size((self.positions, self.taps * channels), "one sample's rows")
         self.shape = self.batch * self.positions, self.taps * channels
         self.work = ELEMENT_WORK * self.positions * self.shape[1]  # of one sample
 
+    def with_channels_first(self) -> Function:
+        return Function(_patches_of_planes, (self.sliding,), (self.x_shape[1:],), Cost(self.work))
+
+
+def _patches_of_planes(sliding: Sliding, x: Symbolic) -> Symbolic:
+    return emit(Patches(sliding), Layout(channels_first=True).from_users(x)).swapaxes(-1, -2)
+
 
 @remembered
-def _im2row(dtype: np.dtype, *form: Any) -> Operation:
+def _im2row(dtype: np.dtype, *form: Any) -> Prepared:
     p = _Patches(*form)
 
-    def trace(plan: Plan, x: Reference, out: Reference) -> None:
-        rows = direct.gather(plan, p.layout.read(plan, x, p.sample), p.window)
-        transpose_samples(plan, rows, p.taps, out, p.positions)
-
     if p.layout.channels_first and p.window.channels > 1:
-        return Operation(planned(trace, 2, dtype, p.batch, p.work), dtype, [p.shape])
+        return Prepared(p.with_channels_first().forward(dtype, p.batch), dtype, [p.shape])
     lines, parts = p.batch * p.window.y.out, parts_for(p.batch * p.work)
-    return Operation(launched(parallel_im2row, [dtype] * 2, *p.window, lines, parts=parts), dtype, [p.shape])
+    return Prepared(launched(parallel_im2row, [dtype] * 2, *p.window, lines, parts=parts), dtype, [p.shape])
 
 
 @remembered
-def _col2im(dtype: np.dtype, rows_shape: Shape, *form: Any) -> Operation:
+def _col2im(dtype: np.dtype, rows_shape: Shape, *form: Any) -> Prepared:
     p = _Patches(*form)
     expect_shape(rows_shape, p.shape, "rows")
 
-    def trace(plan: Plan, given: Reference, out: Reference) -> None:
-        rows = transpose_samples(plan, Tensor(given, (p.positions, p.shape[1])), p.sample[-1], matrices=p.positions)
-        p.layout.write(plan, out, p.sample, lambda x: direct.scatter(plan, rows, p.window, Tensor(x, p.sample)))
-
     if p.layout.channels_first and p.window.channels >= FEW_CHANNELS:
-        return Operation(planned(trace, 2, dtype, p.batch, p.work), dtype, [p.x_shape])
+        return Prepared(p.with_channels_first().backward(dtype, p.batch, given=0), dtype, [p.x_shape])
     lines, parts = p.batch * p.window.y.size, parts_for(p.batch * p.work)
     sizes = *p.window, lines, p.layout.channels_first or p.window.channels == 1
-    return Operation(launched(parallel_col2im, [dtype] * 2, *sizes, parts=parts), dtype, [p.x_shape])
+    return Prepared(launched(parallel_col2im, [dtype] * 2, *sizes, parts=parts), dtype, [p.x_shape])
 
 
 def im2row(
@@ -122,12 +123,12 @@ def im2row_indices(
 
 
 @remembered
-def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Operation:
+def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Prepared:
     if len(shape) < 2:
         raise ValueError(f"expected delta with a batch axis and a channel axis, got shape {shape}")
     size, channels = math.prod(shape), shape[1 if channels_first else -1]
     if not size:
-        return Operation(None, dtype, [(channels,)])
+        return Prepared(None, dtype, [(channels,)])
     plane, parts = math.prod(shape[2:]) if channels_first and channels > 1 else 1, parts_for(ELEMENT_WORK * size)
     # Rows are joined until they fill whole vectors and, if they must come from memory, until they are long.
     joined = rows_in_whole_lines(channels) if plane == 1 and channels < sums.LONG_ROW else 1
@@ -135,8 +136,8 @@ def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Operation
         joined *= math.ceil(sums.LONG_ROW / (joined * channels))
     sizes = sums.Terms(size // (channels * plane), channels, plane, joined, padded(joined * channels) + LINE)
     room = parts * sizes.stride * FLOAT64.itemsize
-    run = launched(sums.parallel_channel_sums, [FLOAT64, dtype, dtype], sizes, parts=parts, room=room)
-    return Operation(run, dtype, [(channels,)])
+    launch = launched(sums.parallel_channel_sums, [FLOAT64, dtype, dtype], sizes, parts=parts, room=room)
+    return Prepared(launch, dtype, [(channels,)])
 
 
 def bias_grad(delta: ArrayLike, channels_first: bool = False, *, out: np.ndarray | None = None) -> np.ndarray:
@@ -146,19 +147,24 @@ def bias_grad(delta: ArrayLike, channels_first: bool = False, *, out: np.ndarray
 
 
 @remembered
-def _hadamard(dtype: np.dtype, shape: Shape, z_shape: Shape, activation: Any) -> Operation:
+def _hadamard(dtype: np.dtype, shape: Shape, z_shape: Shape, activation: Any) -> Prepared:
     if not isinstance(activation, ElementwiseLayer):
         name = activation.lower().replace("_", "") if isinstance(activation, str) else activation
         activation = BY_NAME[one_of(name, "activation, unless an element-wise layer,", BY_NAME)]()
     expect_shape(z_shape, shape, "z")
-    size, slope = math.prod(shape), activation.nonlinearity().slope
-    run = launched(parallel_hadamard, [dtype] * 3, slope, size, parts=parts_for(ELEMENT_WORK * size))
-    return Operation(run, dtype, [shape], works_in_place=True)
+    size = math.prod(shape)
+    if isinstance(activation, Activation) and not activation.derivative:
+        return Prepared(
+            Function(activation.on, (), ((),), Cost(ELEMENT_WORK)).backward(dtype, size, given=1), dtype, [shape]
+        )
+    slope = activation.nonlinearity().slope
+    launch = launched(parallel_hadamard, [dtype] * 3, slope, size, parts=parts_for(ELEMENT_WORK * size))
+    return Prepared(launch, dtype, [shape], works_in_place=True)
 
 
 def hadamard(
     grad: ArrayLike, z: ArrayLike, activation: str | ElementwiseLayer, *, out: np.ndarray | None = None
 ) -> np.ndarray:
     """grad ⊙ f′(z), in one pass. `activation` is a name such as "relu", or an element-wise layer."""
-    grad, z = inputs = operands("grad z", grad, z)
-    return _hadamard(grad.dtype, grad.shape, z.shape, activation).result(inputs, out)
+    grad, z = operands("grad z", grad, z)
+    return _hadamard(grad.dtype, grad.shape, z.shape, activation).result((z, grad), out)

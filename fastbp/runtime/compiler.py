@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite.binding import ffi
+from llvmlite.binding import ffi, parse_assembly
 from numba import njit, types
 from numba.core import compiler, config
 from numba.core.compiler_lock import global_compiler_lock
@@ -92,18 +92,28 @@ def _compile(function: Any, description: tuple[Any, ...], parallel: bool, name: 
     with _lighter_optimisation():
         compiled = lowered(function, description, parallel)
         compiled.library.add_ir_module(entry_module(name, compiled))
-        code = compiled.library.serialize_using_object_code()
-    disk.save(name, code)
+        title, kind, (machine_code, _) = compiled.library.serialize_using_object_code()
+    # Numba also keeps the kernel's IR, for linking. That is slow to load, and only the entry's name is needed.
+    outline = parse_assembly(f'define void @"{name}"() {{ ret void }}').as_bitcode()
+    disk.save(name, (title, kind, (machine_code, outline)))
     return compiled.library
 
 
 _addresses: dict[tuple[Any, ...], int] = {}
 
 
+def kernels_loaded() -> int:
+    """How many there are, once any that another thread is compiling is ready."""
+    with global_compiler_lock:
+        return len(_addresses)
+
+
 def entry_address(function: Callable[..., None], description: tuple[Any, ...], parallel: bool = False) -> int:
     """Where a kernel's entry is, for arguments as `flatten` described them. Unless `parallel`, prange is range."""
     key = function, description, parallel
     if key not in _addresses:
+        if config.DISABLE_JIT:
+            raise RuntimeError("fastbp's kernels are vector code that only runs compiled: unset NUMBA_DISABLE_JIT")
         with global_compiler_lock:
             if key not in _addresses:
                 identity = repr((function.__module__, function.__qualname__, description, parallel))

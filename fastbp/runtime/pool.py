@@ -1,77 +1,36 @@
-"""The one gate to Numba's thread pool, which is safe from any thread and in any process."""
+"""The one gate to other threads, which is safe from any thread and in any process."""
 
 import array
 import ctypes
 import os
 import struct
-import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 import numba
 import numpy as np
-from numba.np.ufunc import parallel as numba_pool
 
+from fastbp.runtime import crew
 from fastbp.runtime.compiler import entry_address, flatten
+from fastbp.runtime.jobs import ENTRY, WORD_COUNT, Job
 from fastbp.runtime.symbols import address
-from fastbp.runtime.threads import available_cpus
+from fastbp.runtime.watch import Watch
 
-FORKED_WITHOUT_EXEC = 0x40  # among the flags that Linux keeps for a process
-
-Words = bytes | int  # a kernel's arguments, or their address
-
-
-def _was_forked() -> bool:
-    """For a child that imports fastbp only after the fork, when its parent may have run OpenMP for PyTorch."""
-    status = Path("/proc/self/stat")
-    if sys.platform != "linux" or not status.exists():
-        return False
-    return bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & FORKED_WITHOUT_EXEC)
-
-
-# Held while the pool works. Numba's pools abort or oversubscribe if two threads launch at once, so the second
-# one computes the same parts by itself.
+# Held during a launch. A second thread would oversubscribe the cores, so it computes the same parts by itself.
 _busy = threading.Lock()
-# The pool's threads do not survive a fork, and OpenMP kills or hangs a child that calls on them.
-_is_forked = _was_forked()
+_watch = Watch()
 
 
-@cache
-def _helpers() -> ThreadPoolExecutor:
-    """Plain threads, which stand in for the pool in a forked child."""
-    return ThreadPoolExecutor(max(1, len(available_cpus()) - 1), "fastbp")
+def _start_afresh() -> None:
+    global _watch
+    _watch = Watch()
+    _busy.release()
 
 
-def _leave_pool_behind() -> None:
-    global _busy, _is_forked
-    _busy, _is_forked = threading.Lock(), True
-    _helpers.cache_clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_pool_behind)
-
-
-@cache
-def _start_pool() -> None:
-    """Starts Numba's pool without its two side effects."""
-    # Numba would make a multiprocessing lock here, which fixes the start method and can leak a semaphore.
-    numba_pool._backend_init_process_lock = numba_pool._backend_init_process_lock or threading.RLock()
-    # It sets OpenMP's thread count, which is also PyTorch's, for whichever thread starts it.
-    starter = threading.Thread(target=numba.get_num_threads)
-    starter.start()
-    starter.join()
-
-
-def threading_layer() -> str:
-    if _is_forked:
-        return "Python threads, since this process was forked"
-    _start_pool()
-    return numba.threading_layer()
+if hasattr(os, "register_at_fork"):  # a fork ends OpenBLAS's threads, and could wait for ever on one that is at work
+    os.register_at_fork(before=_busy.acquire, after_in_parent=_busy.release, after_in_child=_start_afresh)
 
 
 def as_word(value: Any) -> int:
@@ -81,59 +40,36 @@ def as_word(value: Any) -> int:
     return struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else int(value)
 
 
-class Launcher:
-    """Calls an `@njit(parallel=True)` kernel on arguments of the types of these examples.
+def serial(function: Callable[..., None], *examples: Any) -> tuple[Callable[[Any], None], array.array]:
+    """A kernel, for arguments of the types of these examples, and their words. It runs without the GIL."""
+    leaves: list[Any] = []
+    entry = entry_address(function, flatten(examples, leaves))
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry), array.array("q", map(as_word, leaves))
 
-    The GIL is free during the work: a parallel loop releases it itself, and ctypes does otherwise. In a forked
-    child it runs on one thread, while others run `help_out(words, part)` if there is that.
+
+class Launcher:
+    """Calls an `@njit(parallel=True)` kernel in `parts`, on a `Job` and arguments of the types of these examples.
+
+    On Numba's threads its `prange` shares out the parts. Other threads each call it, as a plain loop, on their own.
     """
 
-    def __init__(self, function: Callable[..., None], *examples: Any, help_out: Any = None) -> None:
-        leaves: list[Any] = []
-        self._function, self._description = function, flatten(examples, leaves)
-        self.words = array.array("q", [as_word(leaf) for leaf in leaves]).tobytes()
-        self._help_out = help_out
-        self._alone: Any = None
-        self._pooled: Any = None
+    def __init__(self, function: Callable[..., None], parts: int, *examples: Any) -> None:
+        arguments = Job(0, parts, parts, 0, 0, np.empty(0, np.int64)), *examples
+        description = flatten(arguments, [])
+        self.alone, self.words = serial(function, *arguments)
+        self.words[ENTRY] = entry_address(function, description)
+        self.words[WORD_COUNT] = len(self.words)
+        self._workers = min(parts, numba.config.NUMBA_NUM_THREADS)
+        self._parallel_entry = cache(partial(entry_address, function, description, parallel=True))
 
-    def alone(self) -> Callable[[Words], None]:
-        """The kernel, on the calling thread."""
-        if not self._alone:  # not a cached_property, whose lock a fork can leave held under Python 3.11
-            self._alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry_address(self._function, self._description))
-        return self._alone
-
-    def _on_pool(self, words: Words, parts: int) -> None:
-        if not self._pooled:
-            _start_pool()
-            entry = entry_address(self._function, self._description, parallel=True)
-            self._pooled = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(entry)
-        if parts >= numba.config.NUMBA_NUM_THREADS:
-            return self._pooled(words)
-        # Threads without a part would still wake and spin, which uses up a container's quota.
-        usual = numba_pool._get_num_threads()
-        try:
-            numba_pool._set_num_threads(min(parts, usual))
-            self._pooled(words)
-        finally:
-            numba_pool._set_num_threads(usual)
-
-    def __call__(self, words: Words, parts: int) -> None:
-        if parts == 1 or not _busy.acquire(False):
-            (self._alone or self.alone())(words)
-            return
-        try:
-            if _is_forked:
-                self._with_helpers(words, parts)
+    def __call__(self, words: int) -> None:
+        """`words` is the address of the arguments."""
+        if self._workers == 1 or _busy.locked():
+            return self.alone(words)
+        with _busy:
+            host = _watch.host()
+            # Half as many threads will do, for PyTorch takes one for each core where a core can run two.
+            if host and (threads := host.threads()) > 1 and 2 * threads >= self._workers:
+                host.run(words, self._workers, threads, self._parallel_entry)
             else:
-                self._on_pool(words, parts)
-        finally:
-            _busy.release()
-
-    def _with_helpers(self, words: Words, parts: int) -> None:
-        jobs = []
-        try:
-            for part in range(1, parts) if self._help_out else ():
-                jobs.append(_helpers().submit(self._help_out, words, part))
-        finally:  # a helper may have begun, so the run must go through, and outlive them all
-            self.alone()(words)
-            wait([job for job in jobs if not job.cancel()])
+                crew.run(words, self._workers)

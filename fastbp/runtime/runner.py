@@ -5,14 +5,14 @@ are done. Workers claim parts, their own first. Results depend on the parts alon
 up: one worker can do them all.
 """
 
-import ctypes
-import sys
 from typing import NamedTuple
 
 from numba import njit, prange
 
 from fastbp.runtime.compiler import OPTIONS, kernel
-from fastbp.runtime.symbols import COUNT, FRAME, PART, RESUMED, SPAN, START, STEP, WORKSPACE
+from fastbp.runtime.jobs import MAX_WORDS, Job, share
+from fastbp.runtime.symbols import BATCH, COUNT, FIRST_SAMPLE, FRAME, PART, RESUMED, SPAN, START, STEP, WORKSPACE
+from fastbp.runtime.waiting import wait_a_moment
 from fastbp.simd.bridge import Index, Pointer, formula
 from fastbp.simd.memory import address_of, is_null, local
 from fastbp.simd.system import (
@@ -23,29 +23,22 @@ from fastbp.simd.system import (
     call_address,
     clock,
     float_mode,
-    pause,
     set_float_mode,
 )
 
-MAX_WORDS = 64  # in one call's arguments
 PATIENCE = 200  # spins before a waiting worker looks for parts that nobody has claimed
-SPINS = 2000  # before a waiting worker offers its core to other threads
-if sys.platform == "win32":
-    _yield = ctypes.windll.kernel32.SwitchToThread
-else:
-    _yield = ctypes.CDLL(None).sched_yield
-YIELD_ADDRESS = ctypes.cast(_yield, ctypes.c_void_p).value
 
-# A run has a *frame* of words to itself: a `Run` and the `Tables`, which are the arguments of `work`; then the words
+# A run has a *frame* of words to itself: a `Job`; a `Run` and the `Tables`, the arguments of `work`; the words
 # that the workers share, each in a cache line of its own and with one claim for each part; then the run's inputs.
 LINE = 16
 FINISHED, FAULT, CLAIMS = 2 * LINE, 3 * LINE, 4 * LINE
 
 
 class LoopRow(NamedTuple):
-    """Shares `items` among `parts` parts in multiples of `grain`; each makes the calls for `chunk` at a time."""
+    """Shares items among up to `parts` parts in multiples of `grain`; each makes the calls for `chunk` at a time."""
 
-    items: int
+    fixed_items: int
+    sample_items: int  # that each sample of the batch adds
     grain: int
     chunk: int
     first_part: int
@@ -92,7 +85,8 @@ class Run(NamedTuple):
     ticks: Pointer  # (parts, calls), or null if nobody is timing
 
 
-WORKER, WORK_ADDRESS, FIRST_STEP, STEPS, TICKS = range(2, len(Run._fields))
+RUN = len(Job._fields)
+WORKER, WORK_ADDRESS, FIRST_STEP, STEPS, TICKS = range(RUN + 2, RUN + len(Run._fields))
 ARGUMENTS = len(Run._fields) + len(Tables._fields)
 
 
@@ -124,25 +118,29 @@ def term_row(tables: Tables, index: Index) -> Index:
     return _row(TermRow, tables.terms, index)
 
 
-@kernel
-def share(items: int, part: Index, parts: int) -> tuple[int, int]:
-    """The first item and the number of items of one part."""
-    first = items * part // parts
-    return first, items * (part + 1) // parts - first
+@njit(inline="always", **OPTIONS)
+def items_of_part(items: int, grain: int, part: int, parts: int) -> tuple[int, int]:
+    """The first and the stop, in whole grains. If there are fewer grains than parts, the last parts get none."""
+    grains = -(-items // grain)
+    busy_parts = min(parts, grains)
+    if not 0 <= part < busy_parts:
+        return 0, 0
+    first, count = share(grains, part, busy_parts)
+    return first * grain, (first + count) * grain
 
 
 @njit(inline="always", **OPTIONS)  # or it would be compiled twice
 def run_part(tables: Tables, phase: int, part: int, variables: Pointer, arguments: Pointer, ticks: Pointer) -> None:
     for loop_index in range(tables.phases[phase], tables.phases[phase + 1]):
         loop = loop_row(tables, loop_index)
-        if not 0 <= part - loop.first_part < loop.parts:
-            continue
-        first, grains = share(-(-loop.items // loop.grain), part - loop.first_part, loop.parts)
-        first, stop = first * loop.grain, (first + grains) * loop.grain
+        items = loop.fixed_items + loop.sample_items * variables[BATCH]
+        first, stop = items_of_part(items, loop.grain, part - loop.first_part, loop.parts)
         for start in range(first, stop, loop.chunk):
-            variables[START], variables[SPAN] = start, min(loop.chunk, stop - start)
-            variables[COUNT] = min(variables[SPAN], loop.items - start)  # SPAN is COUNT, rounded up to whole grains
-            variables[RESUMED], variables[PART] = start > first, part
+            variables[START] = start
+            variables[SPAN] = min(loop.chunk, stop - start)
+            variables[COUNT] = min(variables[SPAN], items - start)  # SPAN is COUNT, rounded up to whole grains
+            variables[RESUMED] = start > first
+            variables[PART] = part
             for call_index in range(loop.first_call, loop.stop_call):
                 call = call_row(tables, call_index)
                 for word in range(call.first_word, call.stop_word):
@@ -169,6 +167,7 @@ def work(run: Run, tables: Tables) -> None:
     is_alone = False  # whether the last phase had parts that no other worker came for
     for turn in range(run.steps * tables.phase_count):
         variables[STEP] = run.first_step + turn // tables.phase_count
+        variables[FIRST_SAMPLE] = variables[STEP] * variables[BATCH]
         spins = tried = 0
         while atomic_load(frame + FINISHED) < (turn + 1) * parts:
             if tried < parts and (tried == 0 or is_alone or spins >= PATIENCE):
@@ -180,11 +179,8 @@ def work(run: Run, tables: Tables) -> None:
                     if not atomic_load(frame + FAULT):
                         run_part(tables, turn % tables.phase_count, part, variables, arguments, run.ticks)
                     atomic_add(frame + FINISHED, 1)
-            elif spins < SPINS:
-                spins += 1
-                pause()
             else:
-                call_address(tables.yield_address)
+                spins = wait_a_moment(spins, tables.yield_address)
     set_float_mode(mode)
 
 
@@ -194,9 +190,9 @@ def report_fault(fault: Fault) -> None:
 
 
 @njit(parallel=True, nogil=True, **OPTIONS)
-def run_workers(frame: Pointer, parts: int) -> None:
+def run_workers(job: Job, frame: Pointer) -> None:
     """Calls `work` once for each part, on all cores."""
-    for worker in prange(parts):
+    for worker in prange(job.first, job.stop):
         start_worker(frame, worker)
 
 
@@ -205,6 +201,6 @@ def start_worker(frame: Pointer, worker: int) -> None:
     """`work` is called by its address, so that it is compiled once for both forms of `run_workers`."""
     arguments = local(ARGUMENTS, frame)
     for word in range(ARGUMENTS):
-        arguments[word] = frame[word]
-    arguments[WORKER] = worker
+        arguments[word] = frame[RUN + word]
+    arguments[WORKER - RUN] = worker
     call_address(frame[WORK_ADDRESS], arguments)

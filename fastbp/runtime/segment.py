@@ -1,40 +1,39 @@
 """Phases as the runner's tables, and one launch of them."""
 
 import array
-import ctypes
 import itertools
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from fastbp.runtime import runner
 from fastbp.runtime.compiler import entry_address, flatten
-from fastbp.runtime.plan import Loop, Plan
+from fastbp.runtime.jobs import MAX_WORDS
+from fastbp.runtime.loops import Loop
+from fastbp.runtime.plan import Plan
 from fastbp.runtime.pool import Launcher, as_word
-from fastbp.runtime.symbols import Affine
+from fastbp.runtime.symbols import BATCH, Affine, coefficient
+from fastbp.runtime.waiting import YIELD_ADDRESS
 
 INDEX = np.dtype(np.int64)
 NO_WORDS = np.empty(0, INDEX)
 TERM_WIDTH = len(runner.TermRow._fields)
 
 
-def _work_as(frame: int, worker: int) -> None:
-    """`runner.start_worker`, for a Python thread."""
-    arguments = array.array("q", ctypes.string_at(frame, runner.ARGUMENTS * INDEX.itemsize))
-    arguments[runner.WORKER] = worker
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(arguments[runner.WORK_ADDRESS])(arguments.buffer_info()[0])
-
-
-_run_workers = Launcher(runner.run_workers, NO_WORDS, 0, help_out=_work_as)
+@cache
+def _launcher(parts: int) -> Launcher:
+    return Launcher(runner.run_workers, parts, NO_WORDS)
 
 
 class Stopped(Exception):
     """A kernel reported a fault, and the phases after it did not run."""
 
-    def __init__(self, meaning: str, step: int) -> None:
+    def __init__(self, meaning: str, step: int, kind: type[Exception] = FloatingPointError) -> None:
         super().__init__(meaning)
         self.step = step
+        self.kind = kind  # of the error that the user gets
 
 
 def _tables(phases: list[list[Loop]], resolve: Callable[[Any], Affine]) -> list[np.ndarray]:
@@ -42,11 +41,12 @@ def _tables(phases: list[list[Loop]], resolve: Callable[[Any], Affine]) -> list[
     loops, calls, terms, words = list[int](), list[int](), list[int](), list[int]()
     call_count = 0
     for loop in itertools.chain(*phases):
-        sharing = loop.items, loop.grain, loop.chunk, loop.parts.start, len(loop.parts)
+        items = resolve(loop.items)
+        sharing = items.constant, coefficient(items, BATCH), loop.grain, loop.chunk, loop.parts.start, len(loop.parts)
         loops += runner.LoopRow(*sharing, call_count, call_count + len(loop.calls))
         call_count += len(loop.calls)
         for call in loop.calls:
-            assert len(call.words) <= runner.MAX_WORDS
+            assert len(call.words) <= MAX_WORDS
             first_word, first_term = len(words), len(terms) // TERM_WIDTH
             for index, word in enumerate(call.words):
                 if type(word) is int:  # most are, and need no resolving
@@ -67,22 +67,24 @@ class Segment:
 
     def __init__(self, phases: list[list[Loop]], plan: Plan, resolve: Callable[[Any], Affine]) -> None:
         self.calls = [call for phase in phases for loop in phase for call in loop.calls]
-        self._parts, self._faults, self._arrays = plan.parts, plan.faults, _tables(phases, resolve)
-        counts = len(phases), len(self.calls), 1 + len(plan.inputs)
-        tables = runner.Tables(*counts, *self._arrays, runner.YIELD_ADDRESS)  # type: ignore[call-arg]
-        leaves: list[Any] = []
+        self._faults, self._arrays = plan.faults, _tables(phases, resolve)
+        self._run_workers = _launcher(plan.parts)
+        counts = len(phases), len(self.calls), 2 + len(plan.inputs)
+        tables = runner.Tables(*counts, *self._arrays, YIELD_ADDRESS)  # type: ignore[call-arg]
+        leaves: list[Any] = [*self._run_workers.words[: runner.RUN]]
         description = flatten((runner.Run(NO_WORDS, plan.parts, 0, 0, 0, 1, NO_WORDS), tables), leaves)
         self._frame = array.array("q", [0]) * (runner.CLAIMS + plan.parts * runner.LINE)
         self._frame[: len(leaves)] = array.array("q", map(as_word, leaves))
         self._frame[runner.WORK_ADDRESS], self._frame[runner.TICKS] = entry_address(runner.work, description), 0
 
     def launch(self, inputs: list[int], options: tuple[int, int, int] | None = None) -> None:
-        """`inputs` start with the workspace's address. `options` are the first step, the steps and the ticks."""
+        """`inputs` start with the workspace and the batch size. `options` are the first step, steps and ticks."""
         frame = self._frame[:]
         frame.fromlist(inputs)
-        frame[0] = words = frame.buffer_info()[0]
+        frame[runner.RUN] = words = frame.buffer_info()[0]
         if options:
             frame[runner.FIRST_STEP], frame[runner.STEPS], frame[runner.TICKS] = options
-        _run_workers(words, self._parts)
+        self._run_workers(words)
         if code := frame[runner.FAULT]:
-            raise Stopped(self._faults[code - 1], frame[runner.FAULT + 1])
+            meaning, kind = self._faults[code - 1]
+            raise Stopped(meaning, frame[runner.FAULT + 1], kind)

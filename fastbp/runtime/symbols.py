@@ -13,7 +13,7 @@ import numpy as np
 from fastbp.simd.bridge import Index
 
 # The runner's variables. Those from WORKSPACE on come with each run.
-START, COUNT, SPAN, RESUMED, PART, STEP, FRAME, WORKSPACE, FIRST_INPUT = range(9)
+START, COUNT, SPAN, RESUMED, PART, STEP, FIRST_SAMPLE, FRAME, WORKSPACE, BATCH, FIRST_INPUT = range(11)
 
 _AFTER_HEADER = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
@@ -36,7 +36,16 @@ class Affine:
     def __mul__(self, factor: int) -> Affine:
         return Affine({name: value * factor for name, value in self.terms.items()}, self.constant * factor)
 
-    __radd__, __rmul__ = __add__, __mul__
+    def __sub__(self, other: Index) -> Affine:
+        return self + other * -1
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+def coefficient(number: Index, name: int) -> int:
+    """By how much a number grows with one of the runner's variables."""
+    return number.terms.get(name, 0) if isinstance(number, Affine) else 0
 
 
 def variable(name: int) -> Affine:
@@ -50,6 +59,7 @@ class Buffer:
     size: int  # in bytes
     sample_size: int = 0  # bytes a sample, if it holds one batch
     private: bool = False  # each part has its own, valid for one turn of one loop
+    home: Reference | None = None  # where it lies, if not in the workspace
 
 
 @dataclass(slots=True, eq=False)
@@ -59,14 +69,22 @@ class Reference:
     base: Buffer | np.ndarray | Affine
     dtype: np.dtype
     offset: Index = 0  # in elements
+    extent: range | None = None  # the elements of its base that calls may reach through it, if not all
 
     def __add__(self, offset: Index) -> Reference:
-        return Reference(self.base, self.dtype, self.offset + offset)
+        return Reference(self.base, self.dtype, self.offset + offset, self.extent)
 
-    def array(self, shape: tuple[int, ...]) -> np.ndarray:
-        """What a pointer into a flat array points to."""
-        assert isinstance(self.base, np.ndarray)
-        return self.base[self.offset : self.offset + math.prod(shape)].reshape(shape)
+    def within(self, start: int, stop: int) -> Reference:
+        """Points to one piece of a flat array, so that calls on other pieces need not wait for those on this."""
+        return Reference(self.base, self.dtype, start, range(start, stop))
+
+    @property
+    def is_null(self) -> bool:
+        return isinstance(self.base, Affine) and not self.base.terms
+
+    def at_home(self) -> Reference:
+        home = self.base.home if isinstance(self.base, Buffer) else None
+        return home + self.offset if home else self
 
 
 def reference(array: np.ndarray) -> Reference:
@@ -90,12 +108,14 @@ def null(dtype: Any) -> Reference:
     return Reference(Affine({}), np.dtype(dtype))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tensor:
-    """A contiguous batch of samples."""
+    """A contiguous batch of samples or, like a weight, a single array."""
 
     data: Reference
     shape: tuple[int, ...]  # one sample's
+    is_batch: bool = True
+    constant: np.ndarray | None = None  # its numbers, if they never change
 
     @property
     def size(self) -> int:
@@ -103,7 +123,7 @@ class Tensor:
 
     @property
     def channels(self) -> int:
-        return self.shape[-1]
+        return self.shape[-1] if self.shape else 1
 
     @property
     def pixels(self) -> int:
@@ -114,4 +134,4 @@ class Tensor:
         return self.data + sample * self.size
 
     def reshape(self, shape: tuple[int, ...]) -> Tensor:
-        return Tensor(self.data, shape)
+        return Tensor(self.data, shape, self.is_batch, self.constant)

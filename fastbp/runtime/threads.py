@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numba
 
-from fastbp.checks import whole_number
+from fastbp.support.checks import whole_number
 
 MAX_THREADS = 1024
 CGROUPS = Path("/sys/fs/cgroup")

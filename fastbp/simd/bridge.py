@@ -18,7 +18,7 @@ from numba.core.typing import templates
 from numba.extending import lower_builtin, lower_getattr_generic, models, register_model
 from numba.np.numpy_support import as_dtype, from_dtype
 
-from fastbp.simd.values import BUILDER, INT64, Address, Scalar, Shape, Static, Tile, as_index, element_type
+from fastbp.simd.values import BUILDER, INT64, Address, Scalar, Static, Tile, TileShape, as_index, element_type
 
 # One signature serves the planner's placeholders, Numba's types and a formula's values, so these stay open.
 Pointer: TypeAlias = Any
@@ -35,7 +35,7 @@ class PointerType(types.CPointer):
 
 
 class TileType(types.Type):
-    def __init__(self, dtype: np.dtype, shape: Shape) -> None:
+    def __init__(self, dtype: np.dtype, shape: TileShape) -> None:
         self.element, self.shape = dtype, shape
         super().__init__(f"Tile({dtype}, {shape})")
 
@@ -99,7 +99,7 @@ def _leave(result: Any) -> tuple[types.Type, ir.Value]:
     if isinstance(result, Tile):
         return TileType(result.dtype, result.shape), cgutils.pack_array(BUILDER.get(), result.vectors)
     if isinstance(result, tuple):
-        kinds, members = zip(*map(_leave, result), strict=True)
+        kinds, members = zip(*map(_leave, result), strict=True) if result else ((), ())
         kind = types.BaseTuple.from_types(kinds, type(result))
         return kind, cpu_target.target_context.make_tuple(BUILDER.get(), kind, members)
     kind = types.none if result is None else StaticType(result)
@@ -149,7 +149,23 @@ def formula(function: Function) -> Function:
     return function
 
 
-for _name in ("add", "iadd", "sub", "isub", "mul", "imul", "truediv", "lt", "le", "gt", "ge", "eq", "ne", "or_"):
+for _name in (
+    "add",
+    "iadd",
+    "sub",
+    "isub",
+    "mul",
+    "imul",
+    "truediv",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "or_",
+    "and_",
+):
     _pointers = [(PointerType, types.Integer)] if _name in ("add", "iadd") else []
     _register(getattr(operator, _name), (TileType, types.Type), (types.Number, TileType), *_pointers)
 _register(operator.neg, (TileType,))

@@ -7,11 +7,13 @@ from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from fastbp.simd.bridge import Index, Vector, formula
 from fastbp.simd.values import (
     BUILDER,
     INT32,
+    INT64,
     Scalar,
     Tile,
     broadcast,
@@ -54,6 +56,13 @@ def at_least(x: Vector, low: Any) -> Vector:
     return where(x < low, low, x)
 
 
+@formula
+def larger_magnitude(a: Vector, b: Vector) -> Vector:
+    """max(a, b), for numbers without a sign. With `at_least`, storing it over b would become a slow masked store."""
+    bits = f"i{a.dtype.itemsize}"
+    return _builtin("smax", a.view(bits), b.view(bits)).view(a.dtype)
+
+
 def at_most(x: Vector, high: Any) -> Vector:
     return where(x > high, high, x)
 
@@ -64,7 +73,7 @@ def clip(x: Vector, low: Any, high: Any) -> Vector:
     return x if high is None else at_most(x, high)
 
 
-def _fold_lanes(combine: Callable[[Tile, Tile], Tile], x: Tile) -> Scalar:
+def fold_lanes(combine: Callable[[Tile, Tile], Tile], x: Tile) -> Scalar:
     x = reduce(combine, [Tile([vector], x.dtype) for vector in x.vectors])
     while (half := x.shape.lanes // 2) > 0:
         vector = x.vectors[0]
@@ -74,15 +83,41 @@ def _fold_lanes(combine: Callable[[Tile, Tile], Tile], x: Tile) -> Scalar:
 
 @formula
 def lane_sum(x: Vector) -> Index:
-    return _fold_lanes(operator.add, x)
+    return fold_lanes(operator.add, x)
 
 
 @formula
 def lane_max(x: Vector) -> Index:
-    return _fold_lanes(at_least, x)
+    return fold_lanes(at_least, x)
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+@formula
+def any_lane(mask: Vector) -> Index:
+    builder, (vector,) = BUILDER.get(), mask.vectors
+    bits = builder.bitcast(vector, ir.IntType(vector.type.count))
+    return Scalar(builder.icmp_unsigned("!=", bits, bits.type(0)), np.dtype(bool))
+
+
+@formula
+def lane_bits(mask: Vector) -> Index:
+    """Bit k is lane k of one vector."""
+    builder = BUILDER.get()
+    bits = builder.bitcast(mask.vectors[0], ir.IntType(mask.shape.lanes))
+    return Scalar(builder.zext(bits, INT64), np.dtype(np.int64))
+
+
+@formula
+def lowest_bit(bits: Index) -> Index:
+    """The number of the lowest bit that is set. One must be."""
+    return Scalar(BUILDER.get().cttz(bits.value, ir.IntType(1)(1)), bits.dtype)
+
+
+@formula
+def count_bits(bits: Index) -> Index:
+    return Scalar(BUILDER.get().ctpop(bits.value), bits.dtype)
+
+
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     """Σ coefficients[i]·xⁱ"""
     total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
@@ -101,7 +136,7 @@ def _split_exp(x: Vector) -> tuple[Vector, Vector]:
     exponent = rounded - rounder
     rest = multiply_add(exponent, -LN2_LOW, multiply_add(exponent, -LN2_HIGH, x))
     taylor = [1 / math.factorial(n) for n in range(1, 8 if info.bits == 32 else 14)]
-    return (rounded.view(f"u{x.dtype.itemsize}") << info.nmant).view(x.dtype), rest * _polynomial(rest, taylor)
+    return (rounded.view(f"u{x.dtype.itemsize}") << info.nmant).view(x.dtype), rest * polynomial(rest, taylor)
 
 
 @formula
@@ -138,7 +173,7 @@ def log(x: Vector) -> Vector:
     exponent = (moved >> info.nmant).astype(np.int32).astype(x.dtype) - (info.maxexp - 1)
     mantissa = ((moved & (2**info.nmant - 1)) + root_half).view(x.dtype)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = _polynomial(ratio * ratio, [2 / n for n in range(1, 10 if info.bits == 32 else 22, 2)])
+    series = polynomial(ratio * ratio, [2 / n for n in range(1, 10 if info.bits == 32 else 22, 2)])
     result = multiply_add(exponent, math.log(2), ratio * series)
     return where(x > 0, where(x < math.inf, result, x), where(x == 0, -math.inf, x * math.nan))
 
@@ -161,7 +196,7 @@ def softplus(x: Vector) -> Vector:
     # For s ≤ 1, log(1 + s) = 2·atanh(s / (2 + s)), whose series converges quickly.
     small = exp(-abs(x))
     ratio = small / (2 + small)
-    series = _polynomial(ratio * ratio, [2 / n for n in range(1, 14 if x.dtype == np.float32 else 34, 2)])
+    series = polynomial(ratio * ratio, [2 / n for n in range(1, 14 if x.dtype == np.float32 else 34, 2)])
     return multiply_add(ratio, series, at_least(x, 0))
 
 
@@ -182,7 +217,7 @@ def normal_density(x: Vector) -> Vector:
 
 def normal_cdf(x: Vector) -> Vector:
     fit = _normal_tail_fit(8 if x.dtype == np.float32 else 20)
-    tail = exp(-0.5 * (x * x)) * _polynomial(8 / (4 + abs(x)) - 1, fit)
+    tail = exp(-0.5 * (x * x)) * polynomial(8 / (4 + abs(x)) - 1, fit)
     return where(x > 0, 1 - tail, tail)
 
 

@@ -21,8 +21,8 @@ from fastbp.simd.values import (
     INT64,
     Address,
     Scalar,
-    Shape,
     Tile,
+    TileShape,
     as_index,
     call_llvm,
     element_type,
@@ -53,15 +53,15 @@ def _as_vector(pointer: Address, lanes: int) -> ir.Value:
     return BUILDER.get().bitcast(pointer.value, ir.VectorType(element_type(pointer.dtype), lanes).as_pointer())
 
 
-def _vector_pointers(shape: Shape, rows: Sequence[Address]) -> list[ir.Value]:
+def _vector_pointers(shape: TileShape, rows: Sequence[Address]) -> list[ir.Value]:
     return [_as_vector(row + v * shape.lanes, shape.lanes) for row in rows for v in range(shape.vectors)]
 
 
-def _masks(shape: Shape, count: Index) -> list[ir.Value]:
+def _masks(shape: TileShape, count: Index) -> list[ir.Value]:
     return (column_numbers(shape, np.dtype(np.int32)) < count).vectors * shape.rows
 
 
-def column_numbers(shape: Shape, dtype: np.dtype) -> Tile:
+def column_numbers(shape: TileShape, dtype: np.dtype) -> Tile:
     """One row holding 0, 1, 2, …"""
     numbers = np.arange(shape.width, dtype=dtype).reshape(shape.vectors, shape.lanes).tolist()
     return Tile([ir.VectorType(element_type(dtype), shape.lanes)(vector) for vector in numbers], dtype)
@@ -74,14 +74,14 @@ def lanes(pointer: Pointer) -> int:
 
 
 @formula
-def one_vector(pointer: Pointer) -> Shape:
-    return Shape(1, 1, lanes(pointer))
+def one_vector(pointer: Pointer) -> TileShape:
+    return TileShape(1, 1, lanes(pointer))
 
 
 @formula
-def one_line(pointer: Pointer) -> Shape:
+def one_line(pointer: Pointer) -> TileShape:
     """One row that fills a cache line."""
-    return Shape(1, 64 // CPU.vector_bytes, lanes(pointer))
+    return TileShape(1, 64 // CPU.vector_bytes, lanes(pointer))
 
 
 @formula
@@ -91,13 +91,13 @@ def splat(number: Index, like: Pointer) -> Vector:
 
 
 @formula
-def repeated(vector: Vector, shape: Shape) -> Vector:
+def repeated(vector: Vector, shape: TileShape) -> Vector:
     """A row of this shape, in the registers of one vector."""
     return Tile(vector.vectors * shape.vectors, vector.dtype)
 
 
 @formula
-def zeros(shape: Shape, like: Pointer) -> Vector:
+def zeros(shape: TileShape, like: Pointer) -> Vector:
     return Tile.full(shape, 0, like.dtype)
 
 
@@ -117,12 +117,26 @@ def only(row: Vector, count: Index, filler: Index = 0) -> Vector:
 
 
 @formula
+def magnitude_mask(like: Pointer, count: Index) -> Vector:
+    """For `magnitudes` of a vector's first `count` numbers."""
+    bits = np.dtype(f"i{like.dtype.itemsize}")
+    numbers = column_numbers(one_vector(like), bits)
+    return where(numbers < count, Tile.full(numbers.shape, np.iinfo(bits).max, bits), 0)
+
+
+@formula
+def magnitudes(tile: Vector, mask: Vector) -> Vector:
+    """|tile|, and zeros for whatever the mask leaves out, in one instruction a vector."""
+    return (tile.view(mask.dtype) & mask).view(tile.dtype)
+
+
+@formula
 def load_or(pointer: Pointer, count: Index, filler: Index) -> Vector:
     """As `load`, with `filler` in place of the zeros."""
     return only(load(pointer, count), count, filler)
 
 
-def _row_numbers(shape: Shape, count: Index) -> list[Index]:
+def _row_numbers(shape: TileShape, count: Index) -> list[Index]:
     """0, 1, 2, … for a tile's rows. Those from `count` on repeat the last, so that a partial tile stays in bounds."""
     if count is None:
         return list(range(shape.rows))
@@ -131,7 +145,7 @@ def _row_numbers(shape: Shape, count: Index) -> list[Index]:
 
 
 @formula
-def strided(shape: Shape, stride: Index, count: Index = None) -> tuple[Index, ...]:
+def strided(shape: TileShape, stride: Index, count: Index = None) -> tuple[Index, ...]:
     """The offsets of a tile's rows, where `count` rows are evenly spaced."""
     return tuple(stride * row for row in _row_numbers(shape, count))
 
@@ -143,13 +157,13 @@ def offset_of(axis: Pointer, position: Index) -> Index:
 
 
 @formula
-def look_up(shape: Shape, axis: Pointer, first: Index, count: Index) -> tuple[Index, ...]:
+def look_up(shape: TileShape, axis: Pointer, first: Index, count: Index) -> tuple[Index, ...]:
     """The offsets of a tile's rows from row `first`, of `count`. A strided axis must have room for the whole tile."""
     rows = _row_numbers(shape, count - first if isinstance(axis, Address) else None)
     return tuple(offset_of(axis, first + row) for row in rows)
 
 
-def _load(shape: Shape, rows: list[Address], count: Index, use: Callable[[Tile], Tile]) -> Tile:
+def _load(shape: TileShape, rows: list[Address], count: Index, use: Callable[[Tile], Tile]) -> Tile:
     """`use(the loaded tile)`, emitted on each side of the branch, so that the loads need no registers of their own."""
     builder, pointers = BUILDER.get(), _vector_pointers(shape, rows)
     kind, dtype = pointers[0].type.pointee, rows[0].dtype
@@ -166,7 +180,7 @@ def _load(shape: Shape, rows: list[Address], count: Index, use: Callable[[Tile],
 
 
 @formula
-def load_tile(shape: Shape, base: Pointer, offsets: Sequence[Index], count: Index = None) -> Vector:
+def load_tile(shape: TileShape, base: Pointer, offsets: Sequence[Index], count: Index = None) -> Vector:
     """tile[i, j] = base[offsets[i] + j]. The offsets may be the pointers, and the base a number."""
     return _load(shape, [base + offset for offset in offsets], count, lambda tile: tile)
 
@@ -233,6 +247,17 @@ def load_like(like: Vector, pointer: Pointer, count: Index = None) -> Vector:
 
 
 @formula
+def load_spaced(row: Pointer, stride: Index, first: Index, count: Index) -> Vector:
+    """row[first·stride], row[(first + 1)·stride], …, for a stride that may be None. Lanes from `count` on are spare."""
+    if stride is None:
+        return load(row + first, count)
+    vector = splat(0, row).vectors[0]
+    for lane, offset in enumerate(strided(square_tile(row), stride, count)):
+        vector = BUILDER.get().insert_element(vector, row[first * stride + offset].value, INT32(lane))
+    return Tile([vector], row.dtype)
+
+
+@formula
 def store(pointer: Pointer, row: Vector, count: Index = None) -> None:
     store_tile(pointer, [0], row, count)
 
@@ -250,8 +275,8 @@ def prefetch(pointer: Pointer) -> None:
 
 
 @formula
-def square_tile(like: Pointer) -> Shape:
-    return Shape(lanes(like), 1, lanes(like))
+def square_tile(like: Pointer) -> TileShape:
+    return TileShape(lanes(like), 1, lanes(like))
 
 
 @formula
@@ -286,6 +311,12 @@ def inside_or(position: Index, size: Index, inside: Pointer, outside: Pointer) -
 @formula
 def address_of(pointer: Pointer) -> Index:
     return Scalar(BUILDER.get().ptrtoint(pointer.value, INT64), np.dtype(np.int64))
+
+
+@formula
+def pointer_at(address: Index, like: Pointer) -> Pointer:
+    """The opposite of `address_of`."""
+    return Address(BUILDER.get().inttoptr(as_index(address), like.value.type), like.dtype)
 
 
 @formula

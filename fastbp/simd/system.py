@@ -16,11 +16,11 @@ def _index(value: ir.Value) -> Scalar:
 
 
 @formula
-def call_address(address: Index, *pointers: Pointer) -> None:
-    """Calls the C function at this address."""
-    builder, arguments = BUILDER.get(), [pointer.value for pointer in pointers]
-    signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-    builder.call(builder.inttoptr(as_index(address), signature.as_pointer()), arguments)
+def call_address(address: Index, *words: Pointer) -> Index:
+    """Calls the C function at this address on pointers or integers. Returns the word that it gives, if any."""
+    builder, arguments = BUILDER.get(), [word.value for word in words]
+    signature = ir.FunctionType(INT64, [argument.type for argument in arguments])
+    return _index(builder.call(builder.inttoptr(as_index(address), signature.as_pointer()), arguments))
 
 
 @formula
@@ -29,8 +29,15 @@ def atomic_load(pointer: Pointer) -> Index:
 
 
 @formula
-def atomic_add(pointer: Pointer, amount: Index) -> None:
-    BUILDER.get().atomic_rmw("add", pointer.value, as_index(amount), "acq_rel")
+def atomic_add(pointer: Pointer, amount: Index) -> Index:
+    """Returns what the word held."""
+    return _index(BUILDER.get().atomic_rmw("add", pointer.value, as_index(amount), "acq_rel"))
+
+
+@formula
+def atomic_swap(pointer: Pointer, new: Index) -> Index:
+    """Writes `new`, and returns what the word held."""
+    return _index(BUILDER.get().atomic_rmw("xchg", pointer.value, as_index(new), "acq_rel"))
 
 
 @formula

@@ -22,7 +22,7 @@ class Static:
 
 
 @dataclass(frozen=True)
-class Shape(Static):
+class TileShape(Static):
     """A register tile: `rows` rows of `vectors` vectors of `lanes` numbers."""
 
     rows: int
@@ -131,11 +131,11 @@ class Tile:
     numpy_functions: ClassVar[dict[Any, Callable[..., Tile]]] = {}  # filled by functions.py
 
     @property
-    def shape(self) -> Shape:
-        return Shape(self.rows, len(self.vectors) // self.rows, self.vectors[0].type.count)
+    def shape(self) -> TileShape:
+        return TileShape(self.rows, len(self.vectors) // self.rows, self.vectors[0].type.count)
 
     @staticmethod
-    def full(shape: Shape, number: Any, dtype: DTypeLike) -> Tile:
+    def full(shape: TileShape, number: Any, dtype: DTypeLike) -> Tile:
         dtype = np.dtype(dtype)
         kind = ir.VectorType(element_type(dtype), shape.lanes)
         first = BUILDER.get().insert_element(kind(None), as_scalar(number, dtype), INT32(0))
@@ -226,13 +226,13 @@ def number_type(operands: Sequence[Any]) -> np.dtype:
     return np.dtype(bool if all(isinstance(operand, Tile) for operand in operands) else np.float64)
 
 
-def broadcast(operands: Sequence[Any], dtype: np.dtype, shape: Shape) -> list[list[ir.Value]]:
+def broadcast(operands: Sequence[Any], dtype: np.dtype, shape: TileShape) -> list[list[ir.Value]]:
     """The vectors of each operand, as a tile of this type and shape."""
     tiles = [o if isinstance(o, Tile) else Tile.full(shape, o, dtype) for o in operands]
     return [[convert(v, tile.dtype, dtype) for v in tile.vectors] * (shape.rows // tile.rows) for tile in tiles]
 
 
-def largest_shape(operands: Sequence[Any]) -> Shape:
+def largest_shape(operands: Sequence[Any]) -> TileShape:
     return max((operand.shape for operand in operands if isinstance(operand, Tile)), key=lambda shape: shape.rows)
 
 

@@ -1,6 +1,6 @@
 """`MLPClassifier` and `MLPRegressor`, in place of those of `sklearn.neural_network`."""
 
-from fastbp.extras import import_extra
+from fastbp.support.extras import import_extra
 
 import_extra("sklearn", "scikit-learn", "fastbp.sklearn")
 

@@ -1,9 +1,8 @@
 """What the classifier and the regressor share: scikit-learn's parameters, methods and fitted attributes."""
 
 import copy
-import inspect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar, Self
@@ -15,11 +14,13 @@ from sklearn.utils import check_random_state, column_or_1d
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import fastbp as fb
-from fastbp.sklearn import solvers
+from fastbp.sklearn import few_rows, solvers
 from fastbp.sklearn.networks import network_for, optimizer_for, read_weights, write_weights
-from fastbp.sklearn.objectives import objective
-from fastbp.sklearn.samples import Samples, checked_weights
+from fastbp.sklearn.objectives import loss_for
+from fastbp.sklearn.samples import Samples, checked_weights, dense
 from fastbp.sklearn.settings import check_settings
+from fastbp.sklearn.twin import twin_of
+from fastbp.support.pickles import Pickled
 from fastbp.training.datasets import Examples
 from fastbp.training.steps import Steps
 
@@ -29,7 +30,8 @@ INPUT = {"accept_sparse": "csr", "dtype": (np.float64, np.float32)}
 class LocalTrainer(fb.Trainer):
     """An estimator works in its own process, also in a script that uses MPI."""
 
-    new_steps = Steps
+    def _new_steps(self, net: fb.Network) -> Steps:
+        return Steps(net, self._objective, self.optimizer)
 
 
 @dataclass(eq=False, repr=False)
@@ -41,7 +43,7 @@ class Architecture:
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class BaseMLP(Architecture, BaseEstimator):
+class BaseMLP(Architecture, Pickled, BaseEstimator):
     """`coefs_` and `intercepts_` are the model. They are copied into the network whenever it is used."""
 
     solver: str = "adam"
@@ -68,11 +70,12 @@ class BaseMLP(Architecture, BaseEstimator):
     dropout: float = 0.0
     scoring: Any = None
     n_jobs: int | None = None
+    precision: str = "full"
 
     peer: ClassVar[Any]  # scikit-learn's own class
 
     def _targets(self, y: Any, reset: bool, incremental: bool) -> np.ndarray:
-        """y as (n, outputs). With `reset`, it learns y's form first."""
+        """y, which may be sparse, as an array of (n, outputs). With `reset`, it learns y's form first."""
         raise NotImplementedError
 
     def _output_activation(self) -> str:
@@ -109,7 +112,9 @@ class BaseMLP(Architecture, BaseEstimator):
         return self._fit(X, y, sample_weight, None if X_val is None else (X_val, y_val, sample_weight_val), False)
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, validation: Any, incremental: bool) -> Self:
-        hidden, rng = check_settings(self.get_params(deep=False)), check_random_state(self.random_state)
+        # `get_params` would list only those that a subclass's own `__init__` takes.
+        hidden = check_settings({field.name: getattr(self, field.name) for field in fields(self)})
+        rng = check_random_state(self.random_state)
         if self.early_stopping and incremental:
             raise ValueError("partial_fit does not support early_stopping=True")
         if validation and self.solver == "lbfgs":
@@ -123,8 +128,8 @@ class BaseMLP(Architecture, BaseEstimator):
         data = data._replace(weights=self._with_class_weights(data.weights, data.y, incremental))
         if self.early_stopping and self.solver != "lbfgs" and not held_out:
             data, held_out = data.split(self.validation_fraction, is_classifier(self) and self.n_outputs_ == 1, rng)
-        net, loss = self._trainer.net, self._trainer.training_steps.loss
-        examples = Examples.checked(net, loss, data.X, self._for_loss(data.targets), data.weights)
+        net, objective = self._trainer.net, self._trainer.training_steps.objective
+        examples = Examples.checked(net, objective, data.X, self._for_loss(data.targets), data.weights)
         try:
             if self.solver == "lbfgs":
                 solvers.lbfgs(self, examples)
@@ -138,9 +143,8 @@ class BaseMLP(Architecture, BaseEstimator):
 
     def _checked(self, X: Any, y: Any, sample_weight: Any, *, reset: bool, incremental: bool) -> Samples:
         X, y = validate_data(self, X, y, reset=reset, multi_output=True, y_numeric=not is_classifier(self), **INPUT)
-        y = y.toarray() if hasattr(y, "toarray") else y
-        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
-        return Samples(X, y, self._targets(y, reset, incremental), checked_weights(sample_weight, len(y)))
+        y = column_or_1d(dense(y), warn=True) if y.shape[1:] == (1,) else y
+        return Samples(X, dense(y), self._targets(y, reset, incremental), checked_weights(sample_weight, y.shape[0]))
 
     def _for_loss(self, targets: np.ndarray) -> np.ndarray:
         return targets.argmax(axis=1) if self.out_activation_ == "softmax" else targets.astype(self._trainer.net.dtype)
@@ -173,7 +177,7 @@ class BaseMLP(Architecture, BaseEstimator):
     def _validate(self, samples: Samples) -> tuple[float, float]:
         X, y, targets, weights = samples
         outputs = self._trainer.net.predict(X)
-        loss = self._trainer.training_steps.loss(outputs, self._for_loss(targets), weights)[0]
+        loss = self._trainer.loss(outputs, self._for_loss(targets), weights)[0]
         if self.scoring in (None, "loss"):
             return -loss if self.scoring else self._default_score(targets, outputs, weights), loss
         read_weights(self, self._trainer.net)
@@ -183,7 +187,7 @@ class BaseMLP(Architecture, BaseEstimator):
         return check_scoring(self, self.scoring)(on_arrays, X, y, **options), loss
 
     def _prepare_trainer(self, is_resumed: bool, rng: np.random.RandomState) -> None:
-        old, loss = getattr(self, "_trainer", None), objective(self.out_activation_, float(self.alpha))
+        old, loss = getattr(self, "_trainer", None), loss_for(self.out_activation_, float(self.alpha))
         if not is_resumed:
             self.__dict__.pop("_trainer", None)  # a shallow copy of this estimator may still use it
         net, optimizer = network_for(self), optimizer_for(self)
@@ -191,13 +195,26 @@ class BaseMLP(Architecture, BaseEstimator):
             self._trainer: fb.Trainer = old if old.loss == loss else LocalTrainer(net, loss, old.optimizer)
         else:
             self._trainer = LocalTrainer(net, loss, optimizer)
-            net.engine.model.random_state[0] = rng.randint(2**31 - 1) if self.dropout else 0
+            if self.dropout:
+                # A whole-number `random_state` gives each call one seed, so the masks go on from the samples seen.
+                net.engine.arrays.random_state[:] = rng.randint(2**31 - 1), self.t_
         write_weights(self, net)
+
+    def _is_checked(self, X: Any) -> bool:
+        """Whether scikit-learn's checks would pass a few rows as they are. They take longer than the prediction."""
+        is_plain = type(X) is np.ndarray and X.ndim == 2 and X.dtype in INPUT["dtype"]
+        fits = is_plain and hasattr(self, "coefs_") and X.shape[1] == getattr(self, "n_features_in_", None)
+        is_few = fits and 0 < len(X) <= few_rows.MOST_ROWS
+        return is_few and not hasattr(self, "feature_names_in_") and bool(np.isfinite(X).all())
 
     def _outputs(self, X: Any) -> np.ndarray:
         """The last layer's outputs, before its activation."""
-        check_is_fitted(self)
-        X, net = validate_data(self, X, reset=False, **INPUT), network_for(self)
+        if not self._is_checked(X):
+            check_is_fitted(self)
+            X = validate_data(self, X, reset=False, **INPUT)
+        if (outputs := few_rows.outputs(self, X)) is not None:
+            return outputs.astype(np.result_type(X.dtype, outputs.dtype), copy=False)
+        net = network_for(self)
         with net.engine.lock:
             write_weights(self, net)
             return net.predict(X).astype(np.result_type(X.dtype, net.dtype), copy=False)
@@ -208,13 +225,4 @@ class BaseMLP(Architecture, BaseEstimator):
     def to_sklearn(self) -> Any:
         """A genuine scikit-learn estimator with these weights, which needs no fastbp."""
         check_is_fitted(self)
-        twin = self._primed_peer(np.zeros((2, self.n_features_in_)))
-        twin.set_params(**{name: getattr(self, name) for name in inspect.signature(self.peer).parameters})
-        for name in [name for name in vars(twin) if name.endswith("_") or name == "_optimizer"]:
-            delattr(twin, name)  # the primer's
-        vars(twin).update({name: copy.deepcopy(value) for name, value in vars(self).items() if name.endswith("_")})
-        return twin
-
-    def _primed_peer(self, X: np.ndarray) -> Any:
-        """scikit-learn's estimator after one step on X, which is the public way to set up its labels."""
-        raise NotImplementedError
+        return twin_of(self)

@@ -14,6 +14,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from fastbp.sklearn.base import BaseMLP
+from fastbp.sklearn.samples import dense
 
 
 def _is_stochastic(mlp: BaseMLP) -> bool:
@@ -22,11 +23,12 @@ def _is_stochastic(mlp: BaseMLP) -> bool:
 
 @dataclass(eq=False, repr=False)
 class MLPClassifier(ClassifierMixin, BaseMLP):
-    """scikit-learn's multi-layer perceptron classifier, with `dropout`, `class_weight`, `scoring` and `n_jobs`."""
+    """scikit-learn's multi-layer perceptron classifier, with additions such as `dropout` and `class_weight`."""
 
     class_weight: Any = field(default=None, kw_only=True)
 
     peer = neural_network.MLPClassifier
+    loss = "log_loss"  # as in scikit-learn, an attribute but no parameter
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -93,11 +95,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         return np.log(self.predict_proba(X))
 
-    def _primed_peer(self, X: np.ndarray) -> Any:
-        is_multilabel = self._label_binarizer.y_type_.startswith("multilabel")
-        y = np.eye(2, self.n_outputs_, dtype=int) if is_multilabel else self.classes_[[0, -1]]
-        return self.peer(1, random_state=0).partial_fit(X, y, classes=self.classes_)
-
 
 @dataclass(eq=False, repr=False)
 class _LossFirst:
@@ -106,7 +103,7 @@ class _LossFirst:
 
 @dataclass(eq=False, repr=False)
 class MLPRegressor(RegressorMixin, BaseMLP, _LossFirst):
-    """scikit-learn's multi-layer perceptron regressor, with `dropout`, `scoring` and `n_jobs`."""
+    """scikit-learn's multi-layer perceptron regressor, with additions such as `dropout` and `scoring`."""
 
     peer = neural_network.MLPRegressor
 
@@ -118,7 +115,7 @@ class MLPRegressor(RegressorMixin, BaseMLP, _LossFirst):
     def _targets(self, y: Any, reset: bool, incremental: bool) -> np.ndarray:
         if self.loss == "poisson" and y.min() < 0:
             raise ValueError(f"the Poisson loss needs targets of at least 0, got {y.min()}")
-        return y.reshape(len(y), -1)
+        return dense(y).reshape(y.shape[0], -1)
 
     def _output_activation(self) -> str:
         return "exp" if self.loss == "poisson" else "identity"
@@ -129,6 +126,3 @@ class MLPRegressor(RegressorMixin, BaseMLP, _LossFirst):
 
     def _default_score(self, targets: np.ndarray, outputs: np.ndarray, weights: np.ndarray | None) -> float:
         return r2_score(targets, self._decisions(outputs), sample_weight=weights)
-
-    def _primed_peer(self, X: np.ndarray) -> Any:
-        return self.peer(hidden_layer_sizes=1, random_state=0).partial_fit(X, [0, 0])

@@ -5,11 +5,15 @@ from typing import Any
 import numpy as np
 
 import fastbp as fb
+from fastbp.layers.activations import ElementwiseLayer
 from fastbp.layers.base import Layer
+from fastbp.model.definition import Definition
+from fastbp.model.model import Model
 from fastbp.sklearn.objectives import UncorrectedAdam
+from fastbp.sklearn.threads import threads_for
 from fastbp.training.optimizers import GradientsOnly, Optimizer
 
-ACTIVATIONS: dict[str, list[Layer]] = {
+ACTIVATIONS: dict[str, list[ElementwiseLayer]] = {
     "identity": [],
     "logistic": [fb.Sigmoid()],
     "tanh": [fb.Tanh()],
@@ -24,17 +28,22 @@ def network_for(mlp: Any) -> fb.Network:
         layers += [fb.Dense(np.shape(weight)[1]), *ACTIVATIONS[mlp.activation], fb.Dropout(mlp.dropout)]
     layers.append(fb.Dense(np.shape(mlp.coefs_[-1])[1]))
     dtype = np.float32 if np.asarray(mlp.coefs_[0]).dtype == np.float32 else np.float64
-    threads = mlp.n_jobs and (mlp.n_jobs if mlp.n_jobs > 0 else max(1, fb.get_num_threads() + 1 + mlp.n_jobs))
-    wanted = tuple(layers), (len(mlp.coefs_[0]),), dtype, threads
+    wanted = tuple(layers), (len(mlp.coefs_[0]),), dtype
     net = mlp._trainer.net if hasattr(mlp, "_trainer") else None
-    if net and (net.layers, net.input_shape, net.dtype, net.engine.threads) == wanted:
-        return net
-    return fb.Network.blank(*wanted)
+    if not net or (net.layers, net.input_shape, net.dtype) != wanted:
+        net = fb.Network.blank(Model(Definition.chain(*wanted[:2])), dtype)
+    with net.engine.lock:  # a new network for these settings would lose the optimizer's state
+        net.engine.settings = net.engine.settings._replace(threads=threads_for(mlp.n_jobs))
+        net.precision = mlp.precision
+    return net
+
+
+def weights_of(mlp: Any) -> list[Any]:
+    return [array for pair in zip(mlp.coefs_, mlp.intercepts_, strict=True) for array in pair]
 
 
 def write_weights(mlp: Any, net: fb.Network) -> None:
-    arrays = [array for pair in zip(mlp.coefs_, mlp.intercepts_, strict=True) for array in pair]
-    net.load_state_dict(dict(zip(net.engine.model.learned, arrays, strict=True)))
+    net.load_state_dict(dict(zip(net.engine.arrays.learned, weights_of(mlp), strict=True)))
 
 
 def read_weights(mlp: Any, net: fb.Network) -> None:

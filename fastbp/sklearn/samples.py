@@ -9,7 +9,7 @@ from sklearn.utils import check_array
 
 class Samples(NamedTuple):
     X: Any
-    y: np.ndarray  # as it was given
+    y: np.ndarray  # as it was given, but dense
     targets: np.ndarray  # (n, outputs)
     weights: np.ndarray | None
 
@@ -23,6 +23,10 @@ class Samples(NamedTuple):
         except ValueError as error:
             raise ValueError(f"The validation set is too small: {error}") from None
         return [Samples._make(None if array is None else array[rows] for array in self) for rows in halves]
+
+
+def dense(y: Any) -> np.ndarray:
+    return y.toarray() if hasattr(y, "toarray") else y
 
 
 def checked_weights(sample_weight: Any, rows: int) -> np.ndarray | None:

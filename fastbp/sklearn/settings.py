@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from fastbp.checks import flag, one_of, real_number, whole_number
+from fastbp.support.checks import PRECISIONS, flag, one_of, real_number, whole_number
 
 CHOICES = {
     "activation": ("identity", "logistic", "tanh", "relu"),
     "solver": ("lbfgs", "sgd", "adam"),
     "learning_rate": ("constant", "invscaling", "adaptive"),
     "loss": ("squared_error", "poisson"),
+    "precision": PRECISIONS,
 }
 RANGES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("alpha", "power_t", "tol"), (0,)),

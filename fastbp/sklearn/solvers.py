@@ -3,24 +3,19 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
 from sklearn.exceptions import ConvergenceWarning
-from threadpoolctl import ThreadpoolController
 
+from fastbp.sklearn import messages
+from fastbp.sklearn.threads import blas
 from fastbp.training.datasets import Examples
 from fastbp.training.metrics import Tally
 from fastbp.training.trainer import Trainer
 
-# Programs catch this by its wording, so it is scikit-learn's.
-DIVERGED = (
-    "Solver produced non-finite parameter weights. The input data may contain large values and need to be preprocessed."
-)
 SLOWEST_RATE = 1e-6  # the adaptive schedule gives up here
-_thread_pools = cache(ThreadpoolController)
 
 Validate = Callable[[], tuple[float, float]]  # the validation score and loss of the present weights
 
@@ -29,7 +24,7 @@ class _BatchLosses(Tally):
     """scikit-learn weighs batches by their rows, whatever their sample weights."""
 
     def __init__(self, trainer: Trainer) -> None:
-        super().__init__(trainer.training_steps.loss, {})
+        super().__init__(trainer.training_steps.objective)
         self.means: list[float] = []
 
     def add_losses(self, losses: Sequence[float]) -> None:
@@ -52,7 +47,7 @@ def _set_rate(trainer: Trainer, rate: float) -> None:
 
 def _batch_size(mlp: Any, rows: int) -> int:
     if mlp.batch_size != "auto" and mlp.batch_size > rows:
-        warnings.warn(f"batch_size={mlp.batch_size} is clipped to the {rows} samples", stacklevel=5)
+        messages.warn(mlp, messages.BATCH_CLIPPED)
     return min(rows, 200 if mlp.batch_size == "auto" else int(mlp.batch_size))
 
 
@@ -78,6 +73,8 @@ def descend(mlp: Any, data: Examples, validate: Validate | None, rng: np.random.
     """Trains for up to `max_iter` epochs, or `once`, and keeps the estimator's fitted attributes current."""
     trainer, batch_size, order = mlp._trainer, _batch_size(mlp, data.size), np.arange(data.size)
     schedule, mlp.n_iter_ = mlp.learning_rate if mlp.solver == "sgd" else "constant", 0
+    earlier_best = mlp.best_validation_score_
+    has_diverged = False
     try:
         for _ in range(1 if once else mlp.max_iter):
             if mlp.shuffle:
@@ -97,31 +94,32 @@ def descend(mlp: Any, data: Examples, validate: Validate | None, rng: np.random.
                 _set_rate(trainer, trainer.optimizer.lr / 5)
                 mlp._no_improvement_count = 0
         if not once:
-            message = f"Stochastic Optimizer: Maximum iterations ({mlp.max_iter}) reached before convergence."
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            messages.warn(mlp, messages.NOT_CONVERGED.format(mlp.max_iter), ConvergenceWarning)
     except KeyboardInterrupt:
-        warnings.warn("Training interrupted by user.", stacklevel=4)
+        messages.warn(mlp, messages.INTERRUPTED)
     except FloatingPointError as error:
         if not mlp.early_stopping:
-            raise ValueError(DIVERGED) from error
+            raise ValueError(messages.DIVERGED) from error
+        has_diverged = True
         mlp.loss_, mlp.n_iter_ = math.nan, mlp.n_iter_ + 1
         for curve in (mlp.loss_curve_, mlp.validation_scores_, mlp.validation_loss_curve_):
             curve.append(math.nan)
         warnings.warn(f"Training diverged, and the best weights are kept: {error}", ConvergenceWarning, stacklevel=4)
     finally:
-        if mlp.early_stopping:
+        # As in scikit-learn, a warm start that finds nothing better keeps its progress, or the next would repeat it.
+        if mlp.early_stopping and (has_diverged or mlp.best_validation_score_ != earlier_best):
             trainer.net.load_state_dict(mlp._best_state)
 
 
 def lbfgs(mlp: Any, data: Examples) -> None:
     """SciPy's L-BFGS on the flat parameters, whose padding has no gradient and so stays zero."""
-    steps, model = mlp._trainer.training_steps, mlp._trainer.net.engine.model
-    accepted, mlp.n_iter_ = model.values.astype(np.float64), 0
+    steps, arrays = mlp._trainer.training_steps, mlp._trainer.net.engine.arrays
+    accepted, mlp.n_iter_ = arrays.values.astype(np.float64), 0
 
     def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:
-        model.values[:] = values
+        arrays.values[:] = values
         try:
-            return steps.run(data, 0, data.size, 1)[0], model.gradients.astype(np.float64)
+            return steps.run(data, 0, data.size, 1)[0], arrays.gradients.astype(np.float64)
         except FloatingPointError:
             return math.inf, np.zeros_like(values)
 
@@ -131,17 +129,16 @@ def lbfgs(mlp: Any, data: Examples) -> None:
     options = {"maxfun": mlp.max_fun, "maxiter": mlp.max_iter, "gtol": mlp.tol}
     try:
         # SciPy's BLAS threads would spin on the cores that the kernels need, and it has little for them to do.
-        with _thread_pools().limit(limits=1, user_api="blas"):
+        with blas.on_one_thread():
             result = minimize(
                 loss_and_gradient, accepted.copy(), method="L-BFGS-B", jac=True, callback=accept, options=options
             )
         accepted[:], mlp.loss_ = result.x, result.fun
         if not math.isfinite(result.fun):
-            raise ValueError(DIVERGED)
+            raise ValueError(messages.DIVERGED)
         if result.status:
-            message = f"lbfgs failed to converge after {mlp.n_iter_} iteration(s): {result.message}"
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            messages.warn(mlp, messages.lbfgs_failed(result, mlp.max_iter), ConvergenceWarning)
     except KeyboardInterrupt:
-        warnings.warn("Training interrupted by user.", stacklevel=4)
+        messages.warn(mlp, messages.INTERRUPTED)
     finally:
-        model.values[:] = accepted
+        arrays.values[:] = accepted

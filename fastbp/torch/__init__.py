@@ -1,11 +1,11 @@
 """fastbp under PyTorch: `torch.compile(model, backend="fastbp")`, and models in and out."""
 
-from fastbp.extras import import_extra
+from fastbp.support.extras import import_extra
 
 import_extra("torch", "torch", "fastbp.torch")
 
 from fastbp.torch.capture import explain, from_torch  # noqa: E402
 from fastbp.torch.compiled import backend  # noqa: E402
-from fastbp.torch.modules import to_torch  # noqa: E402
+from fastbp.torch.exporting import to_torch  # noqa: E402
 
 __all__ = ["backend", "explain", "from_torch", "to_torch"]

@@ -9,6 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 import fastbp as fb
+from fastbp.model.definition import Definition
+from fastbp.model.model import Model
 from fastbp.torch.nodes import example, name_of
 from fastbp.torch.partition import Partition, assemble
 
@@ -78,6 +80,8 @@ def from_torch(module: torch.nn.Module, example_input: torch.Tensor) -> fb.Netwo
 
     The module is read in training mode, so that dropout and batch norm carry over. It does not change.
     """
+    if not isinstance(example_input, torch.Tensor):
+        raise ValueError(f"from_torch takes a module of one input, and one tensor, got {type(example_input).__name__}")
     networks: list[fb.Network] = []
     problems: list[str] = []
     graphs: list[GraphModule] = []
@@ -98,9 +102,9 @@ def from_torch(module: torch.nn.Module, example_input: torch.Tensor) -> fb.Netwo
             if is_whole and all(node in given for node in tensors.values()):
                 if len(set(tensors.values())) < len(tensors):
                     problems.append("a weight that two layers share")
-                net = fb.Network.blank(layers, run.sample_shape(batch.shape), run.dtype)
+                net = fb.Network.blank(Model(Definition.chain(layers, run.sample_shape(batch.shape))), run.dtype)
                 net.load_state_dict({name: _as_weight(given[node]) for name, node in tensors.items()})
-                net.engine.model.random_state[0] = int(torch.initial_seed() % 2**62)
+                net.engine.arrays.random_state[0] = int(torch.initial_seed() % 2**62)
                 networks.append(net)
 
     _capture(copy.deepcopy(module).train(), (batch,), see)

@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from fastbp.torch.nodes import example
-from fastbp.torch.operations import FIRST, LAST, Operation
+from fastbp.torch.operations import CHANNELS_FIRST, CHANNELS_LAST, Operation
 
 
 def _has_positions(node: Node) -> bool:
@@ -15,12 +15,12 @@ def choose(operations: dict[Node, Operation], default: str | None) -> dict[Node,
     """An operation goes with those before it, else with those after it, else with `default` or its memory."""
     chosen: dict[Node, str] = {}
     for node, operation in operations.items():
-        for_strides = None if example(node).is_contiguous() else FIRST
+        for_strides = None if example(node).is_contiguous() else CHANNELS_FIRST
         earlier = next((chosen[x] for x in operation.inputs if x in chosen and _has_positions(x)), None)
         if channels := operation.channels or for_strides or earlier:
             chosen[node] = channels
     for node, operation in reversed(operations.items()):
         later = next((chosen[user] for user in node.users if user in chosen and _has_positions(node)), None)
-        in_memory = LAST if example(operation.inputs[0]).is_contiguous() else FIRST
+        in_memory = CHANNELS_LAST if example(operation.inputs[0]).is_contiguous() else CHANNELS_FIRST
         chosen.setdefault(node, later or default or in_memory)
     return chosen

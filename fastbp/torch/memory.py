@@ -26,8 +26,16 @@ class Blank(NamedTuple):
         return Blank(tuple(shape), torch.empty_permuted(shape, order, device="meta").stride(), dtype)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
+
+
+def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+    return tensor if tensor.stride() == strides else allocate(tuple(tensor.shape), strides, tensor.dtype).copy_(tensor)
 
 
 class Tapes:

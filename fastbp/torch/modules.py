@@ -1,34 +1,139 @@
-"""A network as a PyTorch module."""
+"""The modules and functions that the results of `to_torch` are made of. Their pickles name these."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-import fastbp as fb
-from fastbp.layers.activations import BY_NAME
-from fastbp.layers.base import Shape
-from fastbp.layers.pooling import average_corrections
-from fastbp.model import Node
+
+class Converted(nn.Module):
+    """Runs its steps in order. Each fills the next *slot*, from those of the inputs and of earlier steps.
+
+    It takes one tensor, or several as the network does, or as separate arguments. `module[0]` and `module["stem"]` are
+    the modules of those layers.
+    """
+
+    def __init__(self, input_keys: Sequence[Any] | None, output_keys: Sequence[Any] | None) -> None:
+        super().__init__()
+        self._keys = input_keys, output_keys
+        self._steps: list[tuple[Callable[..., Any], tuple[int, ...]]] = []
+        self._last_uses: list[list[int]] = []  # the slots that each step is the last to read
+        self._outputs: list[int] = []
+
+    def _next_slot(self) -> int:
+        return len(self._keys[0] or [None]) + len(self._steps)
+
+    def add_step(self, function: Callable[..., Any], *slots: int) -> int:
+        self._steps.append((function, slots))
+        return self._next_slot() - 1
+
+    def _owner(self, name: str) -> tuple[nn.Module, str]:
+        """The module under which this name goes, and a key that is free there."""
+        owner: nn.Module = self
+        *path, key = name.split(".")
+        for word in path:
+            while hasattr(owner, word) and word not in owner._modules:
+                word += "_"
+            owner = owner._modules.setdefault(word, nn.Module())
+        while hasattr(owner, key):
+            key += "_"
+        return owner, key
+
+    def add_layer(self, name: str, module: nn.Module) -> None:
+        owner, key = self._owner(name)
+        owner.add_module(key, module)
+
+    def add_parameter(self, name: str, parameter: nn.Parameter) -> int:
+        owner, key = self._owner(name)
+        owner.register_parameter(key, parameter)
+        return self.add_step(partial(getattr, owner, key))
+
+    def add_constant(self, tensor: torch.Tensor) -> int:
+        key = f"_constant{self._next_slot()}"
+        self.register_buffer(key, tensor, persistent=False)
+        return self.add_step(partial(getattr, self, key))
+
+    def finish(self, outputs: list[int]) -> None:
+        self._outputs = outputs
+        self._last_uses = [[] for _ in self._steps]
+        last_readers = {slot: number for number, (_, slots) in enumerate(self._steps) for slot in slots}
+        for slot, number in last_readers.items():
+            self._last_uses[number] += [] if slot in outputs else [slot]
+
+    def __getitem__(self, name: int | str) -> nn.Module:
+        return self.get_submodule(str(name))
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        input_keys, output_keys = self._keys
+        if input_keys and len(inputs) == 1 and not isinstance(inputs[0], torch.Tensor):
+            (joined,) = inputs
+            return self.forward(**joined) if isinstance(joined, Mapping) else self.forward(*joined)
+        if unknown := set(named) - set(input_keys or ()):
+            raise TypeError(f"{unknown.pop()!r} is not among the inputs {input_keys}")
+        slots = [*inputs, *(named.get(key) for key in (input_keys or ())[len(inputs) :])]
+        for (function, sources), done in zip(self._steps, self._last_uses, strict=True):
+            slots.append(function(*[slots[source] for source in sources]))
+            for slot in done:
+                slots[slot] = None
+        outputs = [slots[slot] for slot in self._outputs]
+        if not output_keys:
+            return outputs[0]
+        return dict(zip(output_keys, outputs, strict=True)) if isinstance(output_keys[0], str) else tuple(outputs)
+
+
+class NoiseLike(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.randn_like(x) if self.training else torch.zeros_like(x)
+
+
+def broadcast(x: torch.Tensor, batch: torch.Tensor, shape: Sequence[int], is_batch: bool) -> torch.Tensor:
+    return x.expand(batch.shape[0], *shape) if is_batch else x.expand(shape)
+
+
+def reshape(x: torch.Tensor, shape: Sequence[int], is_batch: bool) -> torch.Tensor:
+    if is_batch and x.ndim > 1 and tuple(shape) == (-1,):
+        return x.flatten(1)
+    return x.reshape(x.shape[0], *shape) if is_batch else x.reshape(shape)
+
+
+def concatenate(*pieces: torch.Tensor, dim: int) -> torch.Tensor:
+    return torch.cat(pieces, dim)
+
+
+def index(x: torch.Tensor, key: Sequence[Any]) -> torch.Tensor:
+    """Slices are (start, stop, step). PyTorch's own have no negative steps."""
+    dim = 0
+    for entry in key:
+        if entry is None:
+            x = x.unsqueeze(dim)
+        elif isinstance(entry, int):
+            x = x.select(dim, entry)
+        elif (entry[2] or 1) < 0:
+            x = x.index_select(dim, torch.arange(*slice(*entry).indices(x.shape[dim]), device=x.device))
+        else:
+            x = x[(*[slice(None)] * dim, slice(*entry))]
+        dim += not isinstance(entry, int)
+    return x
+
+
+def take_along(x: torch.Tensor, indices: torch.Tensor, dim: int) -> torch.Tensor:
+    """As NumPy's, for a negative `dim`. Either may lack the batch axis."""
+    rank = max(x.ndim, indices.ndim)
+    x, indices = (tensor if tensor.ndim == rank else tensor[None] for tensor in (x, indices.long()))
+    return torch.take_along_dim(x, torch.where(indices < 0, indices + x.shape[dim], indices), dim)
+
+
+# Only modules that were pickled in the time of format 1 hold the rest.
 
 
 class Residual(nn.Module):
-    def __init__(self, body: nn.Module, shortcut: nn.Module) -> None:
-        super().__init__()
-        self.body, self.shortcut = body, shortcut
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.body(x) + self.shortcut(x)
 
 
 class Concat(nn.Module):
-    def __init__(self, *branches: nn.Module) -> None:
-        super().__init__()
-        self.branches = nn.ModuleList(branches)
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([branch(x) for branch in self.branches], dim=1)
 
@@ -36,114 +141,10 @@ class Concat(nn.Module):
 class OnLastAxis(nn.Module):
     """Runs a module with the channels moved last."""
 
-    def __init__(self, inner: nn.Module) -> None:
-        super().__init__()
-        self.inner = inner
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.inner(x.movedim(1, -1)).movedim(-1, 1)
 
 
 class Rescale(nn.Module):
-    def __init__(self, scale: np.ndarray, offset: np.ndarray) -> None:
-        super().__init__()
-        self.register_buffer("scale", torch.tensor(scale))
-        self.register_buffer("offset", torch.tensor(offset))
-
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x * self.scale + self.offset
-
-
-def _in_order(*modules: nn.Module) -> nn.Module:
-    return modules[0] if len(modules) == 1 else nn.Sequential(*modules)
-
-
-def _pad(pairs: Sequence[tuple[int, int]], value: float = 0.0) -> nn.Module:
-    return (nn.ConstantPad1d, nn.ConstantPad2d)[len(pairs) - 1]([size for pair in pairs[::-1] for size in pair], value)
-
-
-def _convolution(layer: Any, shape: Shape) -> list[nn.Module]:
-    sliding, pairs = layer.sliding, layer.geometry(shape).paddings()[-layer.axes :]
-    options = {"stride": sliding.stride, "dilation": sliding.dilation, "groups": layer.groups, "bias": layer.bias}
-    build = partial(getattr(nn, type(layer).__name__), shape[-1], layer.filters, sliding.kernel, **options)
-    befores, extras = [before for before, _ in pairs], [before - after for before, after in pairs]
-    if isinstance(layer, fb.ConvTranspose2d):
-        if all(0 <= extra < stride for extra, stride in zip(extras, sliding.stride, strict=True)):
-            return [build(padding=befores, output_padding=extras)]
-        surplus = [max(0, -after) for _, after in pairs]  # cells that only the bias reaches
-        return [build(output_padding=surplus), _pad([(-before, -max(after, 0)) for before, after in pairs])]
-    if all(0 <= extra < stride for extra, stride in zip(extras, sliding.stride, strict=True)):
-        return [build(padding=befores)]
-    return [_pad(pairs), build()]
-
-
-def _pool(layer: Any, shape: Shape) -> list[nn.Module]:
-    kind, sliding = getattr(nn, type(layer).__name__), layer.sliding
-    paddings = zip(sliding.padding or [(0, 1)] * layer.axes, sliding.kernel, strict=True)
-    if all(before == after <= size // 2 for (before, after), size in paddings):
-        return [kind(**{**layer.settings(), "padding": tuple(before for before, _ in sliding.padding)})]
-    pairs = [(axis.before, axis.after) for axis in sliding.window(shape)[2 - layer.axes : 2]]
-    if isinstance(layer, fb.MaxPool2d):
-        return [_pad(pairs, -np.inf), kind(sliding.kernel, sliding.stride, dilation=sliding.dilation)]
-    return [_pad(pairs), kind(sliding.kernel, sliding.stride), Rescale(average_corrections(layer, shape), np.zeros(()))]
-
-
-def _modules(node: Node, shape: Shape, chain: Callable[[list[Node], Shape], nn.Module]) -> list[nn.Module]:
-    layer, channels, is_flat = node.layer, shape[-1], len(shape) == 1
-    on_last_axis: Callable[[nn.Module], nn.Module] = (lambda module: module) if is_flat else OnLastAxis
-    match layer:
-        case _ if type(layer) in BY_NAME.values() or type(layer) in (fb.Dropout, fb.Upsample):
-            settings = layer.settings() | (
-                {"mode": ("linear", "bilinear")[len(shape) - 2]} if "linear" in getattr(layer, "mode", "") else {}
-            )
-            return [getattr(nn, type(layer).__name__)(**settings)]
-        case fb.Dense():
-            return [on_last_axis(nn.Linear(channels, layer.units, layer.bias))]
-        case fb.LayerNorm():
-            return [on_last_axis(nn.LayerNorm(channels, **layer.settings()))]
-        case fb.BatchNorm() if len(shape) < 5:
-            return [getattr(nn, f"BatchNorm{max(1, len(shape) - 1)}d")(channels, **layer.settings())]
-        case fb.Conv1d() | fb.Conv2d() | fb.ConvTranspose2d():
-            return _convolution(layer, shape)
-        case fb.MaxPool2d() | fb.AvgPool2d():
-            return _pool(layer, shape)
-        case fb.GlobalAvgPool():
-            return [nn.Flatten(2), nn.AdaptiveAvgPool1d(1), nn.Flatten()]
-        case fb.Softmax():
-            return [nn.Softmax(dim=1)]
-        case fb.Rescale():
-            return [Rescale(*(np.reshape(v, (-1, *[1] * (len(shape) - 1))) for v in (layer.scale, layer.offset)))]
-        case fb.Flatten():
-            *positions, last = node.output_shape
-            sizes = (last, *positions) if layer.channels_first else node.output_shape
-            reshape = _in_order(nn.Flatten(), *([nn.Unflatten(1, sizes)] if positions else []))
-            return [reshape if layer.channels_first else OnLastAxis(reshape)]
-        case fb.Residual() | fb.Concat():
-            kind = Residual if isinstance(layer, fb.Residual) else Concat
-            return [kind(*(chain(branch, shape) for branch in node.branches.values()))]
-    raise ValueError(f"layer {node.title} has no counterpart in PyTorch")
-
-
-def _as_parameter(weight: np.ndarray) -> torch.Tensor:
-    """(…, in, out) → (out, in, …)"""
-    return torch.from_numpy(weight if weight.ndim == 1 else np.moveaxis(weight, (-1, -2), (0, 1)))
-
-
-def to_torch(net: fb.Network) -> nn.Sequential:
-    """A module with copies of the weights, which takes and gives channels first. It is in evaluation mode."""
-    state, frozen = net.state_dict(), net.frozen
-
-    def chain(nodes: list[Node], shape: Shape) -> nn.Sequential:
-        modules = []
-        for node in nodes:
-            modules.append(_in_order(*_modules(node, shape, chain)).to(getattr(torch, net.dtype.name)))
-            for key in node.parameters:
-                owner = next(module for module in modules[-1].modules() if hasattr(module, key))
-                getattr(owner, key).detach().copy_(_as_parameter(state[f"{node.name}.{key}"]))
-            if node.parameters and node.name in frozen:
-                modules[-1].requires_grad_(False)
-            shape = node.output_shape
-        return nn.Sequential(*modules)
-
-    with torch.random.fork_rng(devices=[]):
-        return chain(net.engine.model.nodes, net.input_shape).eval()

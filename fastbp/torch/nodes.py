@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 
 def example(node: Any) -> Any:
@@ -13,10 +15,12 @@ def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else node.target.__name__
 
 
-def is_in_place(node: Node) -> bool:
-    name = name_of(node)
-    by_position = name in ("relu", "silu", "elu", "leaky_relu", "dropout") and node.args[-1] is True
-    by_position &= len(node.args) == {"relu": 2, "silu": 2, "dropout": 4}.get(name, 3)
-    by_operator = name == "setitem" or (name.startswith("i") and getattr(node.target, "__module__", "") == "_operator")
-    by_keyword = bool(node.kwargs.get("inplace") or node.kwargs.get("out"))
-    return name.endswith("_") or by_position or by_operator or by_keyword
+def module_of(node: Node) -> str:
+    """Where its function is defined. Methods and built-in functions are PyTorch's."""
+    return getattr(node.target, "__module__", None) or "torch"
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """Examples of the tensors among its arguments."""
+    values = tree_leaves([example(argument) for argument in node.all_input_nodes])
+    return [value for value in values if isinstance(value, torch.Tensor)]

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 import fastbp as fb
 from fastbp.layers.base import Layer
-from fastbp.torch.nodes import example, name_of
+from fastbp.torch.nodes import example, module_of, name_of
 
-FIRST, LAST = "second", "last"  # the axis that an operation takes for the channels
+CHANNELS_FIRST, CHANNELS_LAST = "channels first", "channels last"  # how an operation takes the axes of a sample
 
 
 class Unsupported(Exception):
@@ -34,6 +35,10 @@ class Operation:
     is_view: bool = False  # PyTorch may give back its input's memory
     if_last: Layer | None = None  # takes the place of `layer` where the channels are last
 
+    @property
+    def statistics(self) -> list[Node]:
+        return [node for name, node in self.tensors.items() if node and name.startswith("running")]
+
 
 def require(condition: Any, reason: str) -> None:
     if not condition:
@@ -51,6 +56,10 @@ def _sizes(value: Any) -> Any:
     return value[0] if len(value) == 1 else tuple(value)
 
 
+def _all_sizes(**settings: Any) -> dict[str, Any]:
+    return {name: _sizes(value) for name, value in settings.items()}
+
+
 def _spatial(x: Node, axes: int) -> None:
     require(example(x).ndim == axes + 2, "its input has no batch axis")
 
@@ -58,7 +67,7 @@ def _spatial(x: Node, axes: int) -> None:
 def _linear(input: Node, weight: Node, bias: Node | None = None) -> Operation:
     shape = example(weight).shape
     require(len(shape) == 2 and (bias is None or example(bias).shape == shape[:1]), "it broadcasts")
-    return Operation([input], fb.Dense(shape[0], bias is not None), LAST, {"weight": weight, "bias": bias})
+    return Operation([input], fb.Dense(shape[0], bias is not None), CHANNELS_LAST, {"weight": weight, "bias": bias})
 
 
 def _convolution(
@@ -66,9 +75,10 @@ def _convolution(
 ) -> Operation:
     filters, _, *kernel = example(weight).shape
     _spatial(input, len(kernel))
-    sizes = map(_sizes, (kernel, stride, padding, dilation))
-    layer = (fb.Conv1d if len(kernel) == 1 else fb.Conv2d)(filters, *sizes, groups, bias is not None)  # type: ignore[call-arg]
-    return Operation([input], layer, FIRST, {"weight": weight, "bias": bias})
+    kind = fb.Conv1d if len(kernel) == 1 else fb.Conv2d
+    sizes = _all_sizes(stride=stride, padding=padding, dilation=dilation)
+    layer = kind(filters, _sizes(kernel), **sizes, groups=groups, bias=bias is not None)
+    return Operation([input], layer, CHANNELS_FIRST, {"weight": weight, "bias": bias})
 
 
 def _transposed_convolution(
@@ -83,9 +93,9 @@ def _transposed_convolution(
 ) -> Operation:
     _, filters, *kernel = example(weight).shape
     _spatial(input, 2)
-    kernel, stride, padding, dilation, extra = map(_sizes, (kernel, stride, padding, dilation, output_padding))
-    layer = fb.ConvTranspose2d(filters * groups, kernel, stride, padding, dilation, groups, bias is not None, extra)
-    return Operation([input], layer, FIRST, {"weight": weight, "bias": bias})
+    sizes = _all_sizes(stride=stride, padding=padding, dilation=dilation, output_padding=output_padding)
+    layer = fb.ConvTranspose2d(filters * groups, _sizes(kernel), **sizes, groups=groups, bias=bias is not None)
+    return Operation([input], layer, CHANNELS_FIRST, {"weight": weight, "bias": bias})
 
 
 def _batch_norm(
@@ -101,16 +111,18 @@ def _batch_norm(
     require(running_mean is not None, "it keeps no running statistics")
     require(all(example(t).is_contiguous() for t in (running_mean, running_var)), "its statistics are strided")
     require((weight is None) == (bias is None), "it has a weight but no bias")
-    layer = (fb.BatchNorm if training else _RunningBatchNorm)(eps, momentum, weight is not None)
+    kind = fb.BatchNorm if training else _RunningBatchNorm
+    layer = kind.from_settings({"eps": eps, "momentum": momentum, "affine": weight is not None})
     tensors = {"weight": weight, "bias": bias, "running_mean": running_mean, "running_var": running_var}
-    return Operation([input], layer, FIRST, tensors)
+    return Operation([input], layer, CHANNELS_FIRST, tensors)
 
 
 def _layer_norm(
     input: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Operation:
     require(len(normalized_shape) == 1 and (weight is None) == (bias is None), "it spans several axes, or has no bias")
-    return Operation([input], fb.LayerNorm(eps, weight is not None), LAST, {"weight": weight, "bias": bias})
+    layer = fb.LayerNorm.from_settings({"eps": eps, "elementwise_affine": weight is not None})
+    return Operation([input], layer, CHANNELS_LAST, {"weight": weight, "bias": bias})
 
 
 def _max_pool(kind: type[fb.MaxPool2d]) -> Callable[..., Operation]:
@@ -125,7 +137,7 @@ def _max_pool(kind: type[fb.MaxPool2d]) -> Callable[..., Operation]:
     ) -> Operation:
         _spatial(input, kind.axes)
         layer = kind(_sizes(kernel_size), _sizes(stride) or None, _sizes(padding), _sizes(dilation), ceil_mode)
-        return Operation([input], layer, FIRST)
+        return Operation([input], layer, CHANNELS_FIRST)
 
     return rule
 
@@ -143,7 +155,7 @@ def _average_pool(kind: type[fb.AvgPool2d]) -> Callable[..., Operation]:
         _spatial(input, kind.axes)
         require(divisor_override is None, "it overrides the divisor")
         layer = kind(_sizes(kernel_size), _sizes(stride) or None, _sizes(padding), ceil_mode, count_include_pad)
-        return Operation([input], layer, FIRST)
+        return Operation([input], layer, CHANNELS_FIRST)
 
     return rule
 
@@ -154,7 +166,7 @@ def _adaptive_pool(kind: type[fb.AvgPool2d]) -> Callable[..., Operation]:
         sizes = output_size if isinstance(output_size, tuple | list) else [output_size] * kind.axes
         pairs = [(size, out or size) for size, out in zip(_fixed(example(input).shape[2:]), sizes, strict=True)]
         require(not any(size % out for size, out in pairs), "its windows differ in size")
-        return Operation([input], kind(tuple(size // out for size, out in pairs)), FIRST)
+        return Operation([input], kind(tuple(size // out for size, out in pairs)), CHANNELS_FIRST)
 
     return rule
 
@@ -166,7 +178,7 @@ def _mean(input: Node, dim: Any = None, keepdim: bool = False) -> Operation:
     if keepdim:
         require(axes[0] == 2 and rank < 5, "it keeps its axes")
         return _adaptive_pool(fb.AvgPool1d if rank == 3 else fb.AvgPool2d)(input, 1)
-    return Operation([input], fb.GlobalAvgPool(), FIRST if axes[0] == 2 else LAST)
+    return Operation([input], fb.GlobalAvgPool(), CHANNELS_FIRST if axes[0] == 2 else CHANNELS_LAST)
 
 
 def _interpolate(
@@ -183,13 +195,13 @@ def _interpolate(
     factors = each if size is None else [new / before for new, before in zip(each, _fixed(old), strict=True)]
     require(len(old) in (1, 2) and not (align_corners or antialias), "it aligns corners, or smooths")
     require(not any(factor % 1 for factor in factors), "its factors are not whole")
-    return Operation([input], fb.Upsample(tuple(map(int, factors)), mode), FIRST)
+    return Operation([input], fb.Upsample(tuple(map(int, factors)), mode), CHANNELS_FIRST)
 
 
 def _softmax(input: Node, dim: Any = None, _stacklevel: int = 3, dtype: Any = None) -> Operation:
     rank = example(input).ndim
     require(dim is not None and dim % rank in (1, rank - 1), "it is not along the channels")
-    return Operation([input], fb.Softmax(), FIRST if dim % rank == 1 else LAST)
+    return Operation([input], fb.Softmax(), CHANNELS_FIRST if dim % rank == 1 else CHANNELS_LAST)
 
 
 def _dropout(input: Node, p: float = 0.5, training: bool = True, inplace: bool = False) -> Operation:
@@ -205,11 +217,13 @@ def _add(input: Any, other: Any) -> Operation:
 def _concatenate(tensors: list[Node], dim: int = 0) -> Operation:
     rank = example(tensors[0]).ndim
     require(len(tensors) > 1 and dim % rank in (1, rank - 1), "it is not along the channels")
-    return Operation(list(tensors), fb.Concat, FIRST if dim % rank == 1 else LAST)
+    return Operation(list(tensors), fb.Concat, CHANNELS_FIRST if dim % rank == 1 else CHANNELS_LAST)
 
 
 def _activation(kind: type[Layer], settings: int = 0) -> Callable[..., Operation]:
     def rule(input: Node, *arguments: Any, inplace: bool = False, **options: Any) -> Operation:
+        is_only_inplace = [*map(type, arguments[settings:])] in ([], [bool])
+        require(is_only_inplace, "it scales its input or its output")
         return Operation([input], kind(*arguments[:settings], **options))
 
     return rule
@@ -250,13 +264,13 @@ def _check_tensor(tensor: Any, dtype: torch.dtype) -> None:
     is_plain = isinstance(tensor, FakeTensor) and not tensor.is_neg()  # or its memory may not hold its values
     require(is_plain and tensor.is_cpu and tensor.layout == torch.strided, "it is not on plain, dense CPU tensors")
     require(tensor.dtype == dtype and dtype in (torch.float32, torch.float64), "it is not all float32 or all float64")
+    require(not has_free_unbacked_symbols(tensor), "a size depends on the data, and may be 0")
 
 
 def read(node: Node) -> Operation:
     """Raises Unsupported unless fastbp computes just what PyTorch would."""
     name, output = name_of(node).removesuffix("_"), example(node)
-    module = getattr(node.target, "__module__", None) or "torch"
-    is_pytorchs = node.op == "call_method" or module.startswith(("torch", "_operator"))
+    is_pytorchs = module_of(node).startswith(("torch", "_operator"))
     is_raw_operator = hasattr(node.target, "_schema") or hasattr(node.target, "overloads")  # with other signatures
     require(is_pytorchs and not is_raw_operator and (name in RULES or name in RESHAPES), "fastbp has no such layer")
     _check_tensor(output, getattr(output, "dtype", None))

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch.fx import Graph, Node
 
-from fastbp.layers.base import Layer, Shape
-from fastbp.layers.linear import Dense
-from fastbp.torch import layouts
-from fastbp.torch.linear import TransposedDense
-from fastbp.torch.nodes import example, is_in_place, name_of
-from fastbp.torch.operations import FIRST, Operation, Unsupported, read, require
+from fastbp.graph.values import Shape
+from fastbp.layers.base import Layer
+from fastbp.torch import layouts, transforms, underflow
+from fastbp.torch.effects import rehearse
+from fastbp.torch.nodes import example, name_of, tensors_of
+from fastbp.torch.operations import CHANNELS_FIRST, Operation, Unsupported, read, require
+from fastbp.torch.order import StatisticsOrder, is_barrier
 
 
 @dataclass
@@ -32,30 +33,31 @@ class Unit:
         return [*(node for branch in self.branches for unit in branch for node in unit.nodes), self.node]
 
 
+def _nodes_of(units: list[Unit]) -> list[Node]:
+    return [node for unit in units for node in unit.nodes]
+
+
 @dataclass
-class Run:
+class FusedRun:
     units: list[Unit]
     input_channels: str
     output_channels: str
 
     @property
     def nodes(self) -> list[Node]:
-        return [node for unit in self.units for node in unit.nodes]
+        return _nodes_of(self.units)
 
     def sample_shape(self, batch_shape: Shape) -> Shape:
         """One sample of an input, with the channels last."""
-        return (*batch_shape[2:], batch_shape[1]) if self.input_channels == FIRST else tuple(batch_shape[1:])
+        return (*batch_shape[2:], batch_shape[1]) if self.input_channels == CHANNELS_FIRST else tuple(batch_shape[1:])
 
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32 if example(self.units[0].source).dtype == torch.float32 else np.float64)
 
 
-def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "", borrow: bool = False) -> list[Layer]:
-    """The units' layers. `tensors` gets the node of each of their arrays, by its name in the network.
-
-    With `borrow`, dense layers take their weights in PyTorch's layout.
-    """
+def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "") -> list[Layer]:
+    """The units' layers. `tensors` gets the node of each of their arrays, by its name in the network."""
     layers: list[Layer] = []
     for unit in units:
         layer: Any = unit.operation.layer
@@ -63,9 +65,7 @@ def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "", borr
         if unit.branches:
             names = layer(*[[]] * len(unit.branches)).branches()
             branches = zip(names, unit.branches, strict=True)
-            layer = layer(*(assemble(branch, tensors, f"{position}.{name}.", borrow) for name, branch in branches))
-        if borrow and isinstance(layer, Dense):
-            layer = TransposedDense(layer.units, layer.bias)
+            layer = layer(*(assemble(branch, tensors, f"{position}.{name}.") for name, branch in branches))
         if layer:
             layers.append(layer)
             tensors.update({f"{position}.{key}": node for key, node in unit.operation.tensors.items() if node})
@@ -85,11 +85,6 @@ def _forget_sizes(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
-def _has_side_effect(node: Node) -> bool:
-    is_counter = isinstance(example(node), torch.Tensor) and example(node).dtype == torch.int64  # batch norm's
-    return (is_in_place(node) or not node.users) and not is_counter
-
-
 class Partition:
     """`runs` are the networks. `reasons` tells why each other call stays in PyTorch.
 
@@ -100,19 +95,39 @@ class Partition:
         _forget_sizes(graph)
         self.reasons: dict[Node, str] = {}
         self._units: dict[Node, Unit] = {}
-        self._era: dict[Node, int] = {}  # nothing moves past a call that changes a tensor or PyTorch's mode
-        calls, operations, era = [node for node in graph.nodes if node.op.startswith("call")], {}, 0
-        for node in calls:
-            with self._noting_refusal(node):
-                operations[node] = read(node)
-        self._channels = layouts.choose(operations, FIRST if converts else None)
+        self._era: dict[Node, int] = {}  # the number of barriers before each call
+        calls = [node for node in graph.nodes if node.op.startswith("call")]
+        self._effects = {node: rehearse(node) for node in calls}
+        if transforms.occur_in(graph):
+            self.reasons = dict.fromkeys(calls, "its graph holds a function transform, or forward-mode derivatives")
+        operations = self._read([node for node in calls if node not in self.reasons])
+        for node in () if converts else underflow.exposed(operations):
+            self.reasons[node] = "its result may be subnormal, which fastbp would flush to 0"
+            del operations[node]
+        self._order = StatisticsOrder(calls, [node for each in operations.values() for node in each.statistics])
+        self._channels = layouts.choose(operations, CHANNELS_FIRST if converts else None)
+        era = 0
         for node in calls:
             self._era[node] = era
             if node in operations:
                 with self._noting_refusal(node):
                     self._units[node] = self._unit(node, operations[node])
-            era += node in self.reasons and _has_side_effect(node)
+            era += node in self.reasons and is_barrier(node, self._effects[node])
         self.runs = list(self._runs_from_last(converts))[::-1]
+
+    def _read(self, calls: list[Node]) -> dict[Node, Operation]:
+        # An example shows the shape that its tensor has at the end of the graph.
+        reshaped = {id(tensor) for effects in self._effects.values() for tensor in effects.reshaped}
+        operations = {}
+        for node in calls:
+            with self._noting_refusal(node):
+                tensors = example(node), *tensors_of(node)
+                require(reshaped.isdisjoint(map(id, tensors)), "one of its tensors is reshaped in place")
+                operations[node] = read(node)
+        return operations
+
+    def _is_in_place(self, node: Node) -> bool:
+        return node in self._effects and bool(self._effects[node].written)
 
     @contextmanager
     def _noting_refusal(self, node: Node) -> Iterator[None]:
@@ -121,7 +136,7 @@ class Partition:
         except Unsupported as reason:
             self.reasons[node] = str(reason)
 
-    def _runs_from_last(self, keeps_views: bool) -> Iterator[Run]:
+    def _runs_from_last(self, keeps_views: bool) -> Iterator[FusedRun]:
         taken: set[Node] = set()
         for node in (node for node in reversed(self._units) if node not in taken):
             run = self._run_ending_at(node)
@@ -146,18 +161,18 @@ class Partition:
         return spine
 
     def _unit(self, node: Node, operation: Operation) -> Unit:
-        first, output, has_channels_first = operation.inputs[0], example(node), self._channels[node] == FIRST
+        first, output, has_channels_first = operation.inputs[0], example(node), self._channels[node] == CHANNELS_FIRST
         # Later views rely on the strides that PyTorch would have given.
         has_usual_strides = output.is_contiguous() or (has_channels_first and output.movedim(1, -1).is_contiguous())
         require(has_usual_strides, "its output has unusual strides")
         if operation.if_last and not has_channels_first:
             operation.layer = operation.if_last
-        if is_in_place(node):
+        if self._is_in_place(node):
             require(self._is_private(first), "it overwrites a tensor that something else may read")
         if operation.is_view:
             aliases = [*node.users, *first.users]
             is_shared = len(first.users) > 1 or len(node.users) > 1 or first not in self._units
-            is_written = any(user.op != "output" and is_in_place(user) for user in aliases)
+            is_written = any(map(self._is_in_place, aliases))
             require(not (is_shared and is_written), "its view is overwritten")
         if len(operation.inputs) == 1:
             return Unit(node, operation, first, [])
@@ -171,6 +186,7 @@ class Partition:
         require(len(set(inside)) == len(inside), "its branches do not nest")
         require(all(set(n.users) <= set(inside) for n in inside[:-1]), "a tensor in its branches is used elsewhere")
         require(self._is_self_contained([unit]), "a tensor in its branches is used as a weight")
+        require(self._order.allows(inside), "its branches use running statistics that another call uses meanwhile")
         channel_axes = {self._channels[user] for user in fork.users if user in inside}
         require(example(fork).ndim == 2 or len(channel_axes) == 1, "its branches differ in layout")
         return unit
@@ -180,25 +196,25 @@ class Partition:
         unit = self._units.get(node)
         if not unit or len(node.users) > 1:
             return False
-        return not (unit.operation.is_view or is_in_place(node)) or self._is_private(unit.operation.inputs[0])
+        return not (unit.operation.is_view or self._is_in_place(node)) or self._is_private(unit.operation.inputs[0])
 
     def _is_self_contained(self, units: list[Unit]) -> bool:
-        """No result of these units is a weight of theirs, and no running statistic is updated twice."""
+        """No result of these units is a weight of theirs."""
         tensors: dict[str, Node] = {}
         assemble(units, tensors)
-        statistics = [node for name, node in tensors.items() if "running" in name]
-        results = {node for unit in units for node in unit.nodes}
-        return len(set(statistics)) == len(statistics) and results.isdisjoint(tensors.values())
+        return set(_nodes_of(units)).isdisjoint(tensors.values())
 
     def _entry(self, unit: Unit) -> Node:
         """A call in the unit that reads its source."""
         return next(node for node in unit.nodes if unit.source in node.all_input_nodes)
 
-    def _run_ending_at(self, node: Node) -> Run:
+    def _run_ending_at(self, node: Node) -> FusedRun:
         units = [self._units[node]]
         while self._can_follow(source := units[0].source, self._entry(units[0])):
             longer = [self._units[source], *units]
             if not (set(source.users) <= set(units[0].nodes) and self._is_self_contained(longer)):
                 break
+            if not self._order.allows(_nodes_of(longer)):
+                break
             units = longer
-        return Run(units, self._channels[self._entry(units[0])], self._channels[node])
+        return FusedRun(units, self._channels[self._entry(units[0])], self._channels[node])

@@ -3,77 +3,64 @@
 Their inputs are "x", "y", "random state", each parameter by its name, and the gradients by those names after a "∂".
 """
 
-import math
 from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
-from fastbp.data import write_batch
-from fastbp.engine import parts_for
-from fastbp.layers.base import Shape
-from fastbp.layers.dropout import Dropout
-from fastbp.layers.normalisation import BatchNorm
-from fastbp.model import Model, walk
-from fastbp.passes.elementwise import NOTHING
-from fastbp.passes.transposing import filters_first, filters_last, transpose_samples
+from fastbp.graph.modes import Mode
+from fastbp.graph.ops.norms import NormaliseBatch
+from fastbp.graph.symbolic import channels_first, channels_last
+from fastbp.graph.values import Shape
+from fastbp.lowering.job import Job
+from fastbp.model.model import Model
 from fastbp.runtime.plan import Plan
-from fastbp.runtime.symbols import Reference, Tensor
-from fastbp.tracing import Tracer
+from fastbp.runtime.program import Program
+from fastbp.runtime.sizing import Sizing
+from fastbp.runtime.symbols import Affine, Reference
 
 
-class _Borrower(Tracer):
-    """Uses each array where it lies. Only filters are copied, for their axes are in another order."""
-
-    def __init__(self, plan: Plan, model: Model, wanted: Collection[str]) -> None:
-        # The graph holds these two layers only while the module is in training mode.
-        trains = bool(wanted) or any(type(node.layer) in (BatchNorm, Dropout) for node in walk(model.nodes))
-        super().__init__(plan, model, trains)
-        self.trainable = set(wanted)
-        shapes = {name: slot.shape for name, slot in model.slots.items() if len(slot.shape) > 2}
-        self._filters = {name: filters_last(plan, plan.external(name), shape) for name, shape in shapes.items()}
-        self._gradients = {name: plan.buffer(math.prod(shapes[name])) for name in shapes if name in wanted}
-
-    def weight(self, name: str) -> Reference:
-        return self._filters.get(name) or self.plan.external(name)
-
-    def gradient(self, name: str) -> Reference:
-        return self._gradients.get(name) or self.plan.external(f"∂{name}")
-
-    def random_state(self) -> Reference:
-        return self.plan.external("random state", np.int64)
-
-    def deliver_gradients(self) -> None:
-        for name, gradient in self._gradients.items():
-            filters_first(self.plan, gradient, self.model.slots[name].shape, self.plan.external(f"∂{name}"))
+def pytorchs_shape(weight: Shape) -> Shape:
+    """(…, in, out) → (out, in, …)"""
+    return (weight[-1], weight[-2], *weight[:-2]) if len(weight) > 1 else weight
 
 
-def _read(plan: Plan, name: str, shape: Shape, is_moved: bool) -> Tensor:
-    batch = Tensor(plan.external(name), shape)
-    return transpose_samples(plan, batch, batch.channels) if is_moved else batch
+def _as_weight(parameter: Any) -> Any:
+    return np.moveaxis(parameter, (0, 1), (-1, -2)) if parameter.ndim > 1 else parameter
 
 
-def _write(plan: Plan, name: str, batch: Tensor, is_moved: bool) -> None:
-    write_batch(plan, name, transpose_samples(plan, batch, batch.pixels) if is_moved else batch)
-
-
-def trace(model: Model, batch: int, moves_x: bool, moves_y: bool, wanted: Collection[str]) -> Plan:
+def program(
+    model: Model, sizing: Sizing, dtype: np.dtype, moves_x: bool, moves_y: bool, wanted: Collection[str], precision: str
+) -> Program:
     """Forward and, if any inputs' gradients are `wanted`, a section "backward".
 
     A tensor that it `moves` lies in memory with the channels first, and so does its gradient.
     """
-    plan = Plan(batch, model.dtype, parts_for(model.work(batch)))
-    tracer = _Borrower(plan, model, wanted)
+    (*positions, channels), ops = model.input_shapes[0], [node.op for node in model.graph.nodes]
+    trains = wanted or any(isinstance(op, NormaliseBatch) and op.uses_batch for op in ops)
     # Preparing weights apart lets batch norm be folded in, which only a convolution's many positions repay at once.
-    if not tracer.training and len(model.input_shape) > 1:
-        plan.keep_weights()
-    output, backward = tracer.chain(model.nodes, _read(plan, "x", model.input_shape, moves_x))
-    _write(plan, "y", output, moves_y)
-    plan.barrier()
-    tracer.commit()
-    if wanted:
-        plan.section("backward")
-        dx = backward(_read(plan, "∂y", model.output_shape, moves_y), NOTHING if "x" in wanted else None)
-        if "x" in wanted:
-            _write(plan, "∂x", dx, moves_x)
-        tracer.deliver_gradients()
-    return plan
+    plan = Plan(sizing, dtype, precision, folds_constants=bool(positions) and not trains)
+    with Job(plan, plan.external("random state", np.int64).within(0, 2)) as job:
+        given = {name: job.given(plan.external(name), pytorchs_shape(w.shape)) for name, w in model.weights.items()}
+        weights = {name: _as_weight(parameter) for name, parameter in given.items()}
+        x = given["x"] = job.given(
+            plan.external("x"), (channels, *positions) if moves_x else (*positions, channels), True
+        )
+        # The graph holds dropout only while the module is in training mode.
+        (y,), statistics = job.forward(model.graph, [channels_last(x) if moves_x else x], weights, Mode(True))
+        y = channels_first(y) if moves_y else y
+        job.deliver(y, "y")
+        job.commit((values, plan.external(name).within(0, values.value.size)) for name, values in statistics.items())
+        if wanted:
+            job.section("backward")
+            delta = job.given(plan.external("∂y"), y.value.shape, is_batch=True)
+            for name, gradient in job.gradients([(y, delta)], {name: given[name] for name in wanted}).items():
+                job.deliver(gradient, f"∂{name}")
+    return Program(job.lower())
+
+
+def pointers_used(program: Program, section: str) -> set[str]:
+    """The names of the inputs that a section's calls are given."""
+    words = [word for _, call in program.calls(section) for word in call.words if isinstance(word, Reference)]
+    used = {term for word in words if isinstance(word.base, Affine) for term in word.base.terms}
+    return {name for name, term in program.plan.inputs.items() if term in used}

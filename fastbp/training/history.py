@@ -1,15 +1,21 @@
 """The figures of a training run, and the rule for stopping it early."""
 
+import itertools
 import math
+import numbers
 import os
 from dataclasses import dataclass
 from typing import Any
 
-from fastbp.checks import one_of, real_number, whole_number
-from fastbp.extras import import_extra
+import numpy as np
+
+from fastbp.network import files
+from fastbp.support.checks import one_of, real_number, whole_number
+from fastbp.support.extras import import_extra
+from fastbp.support.pickles import Pickled
 
 
-class History(dict[str, list[float]]):
+class History(Pickled, dict[str, list[float]]):
     """One value an epoch for "loss", each metric, and their "val_" forms."""
 
     best_epoch: int | None = None  # with early stopping: the index of the epoch whose weights the network now has
@@ -32,9 +38,36 @@ class History(dict[str, list[float]]):
             figure.savefig(path)
         return figure
 
+    def _pickled_state(self) -> dict[str, Any]:
+        return {**vars(self), "entries": dict(self)}
+
+    def _restore_pickled(self, state: dict[str, Any]) -> None:
+        self.update(state.pop("entries", {}))
+        vars(self).update(state)
+
+    def to_record(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """For a file. A callback may have added entries, of which the lists of numbers are kept."""
+        curves = {str(name): values for name, values in self.items() if _is_curve(values)}
+        description = {"lengths": {name: len(values) for name, values in curves.items()}, "best_epoch": self.best_epoch}
+        values = np.array([value for values in curves.values() for value in values], np.float64)
+        return description, {"history/values": values}
+
+    @staticmethod
+    def from_record(record: files.Record) -> "History":
+        saved = record.section("history", lengths=dict, best_epoch=int | None)
+        lengths = {name: whole_number(n, "a history's length", 0, 2**62) for name, n in saved["lengths"].items()}
+        values = iter(record.arrays("history", {"values": (sum(lengths.values()),)})["values"].tolist())
+        history = History({name: list(itertools.islice(values, length)) for name, length in lengths.items()})
+        history.best_epoch = saved.get("best_epoch")
+        return history
+
+
+def _is_curve(values: Any) -> bool:
+    return isinstance(values, list) and all(isinstance(value, numbers.Real) for value in values)
+
 
 @dataclass(frozen=True)
-class EarlyStopping:
+class EarlyStopping(Pickled):
     """Stops after `patience` epochs in a row that fail to improve `monitor` by over `min_delta`.
 
     `mode` is "min" or "max"; by default, losses should fall and accuracies rise.
@@ -48,7 +81,7 @@ class EarlyStopping:
     def __post_init__(self) -> None:
         whole_number(self.patience, "patience")
         real_number(self.min_delta, "min_delta", 0)
-        usual = {"loss": "min", "accuracy": "max"}.get(str(self.monitor).removeprefix("val_"))
+        usual = {"loss": "min", "accuracy": "max"}.get(str(self.monitor).rpartition("_")[2])
         vars(self)["mode"] = one_of(self.mode or usual, f"mode, for {self.monitor},", ("min", "max"))
 
     def progress(self, history: History) -> tuple[int, bool]:

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fastbp.checks import per_channel, real_number, real_numbers
-from fastbp.data import Rows
+from fastbp.data.rows import Rows
+from fastbp.graph.values import Shape
 from fastbp.kernels import losses
-from fastbp.layers.base import Shape
-from fastbp.passes.reductions import LINE
+from fastbp.lowering.thresholds import LINE
 from fastbp.runtime.plan import Block, Plan
-from fastbp.training.loss import Loss, LossSite
+from fastbp.support.checks import per_channel, real_number, real_numbers
+from fastbp.training.kernel_loss import KernelLoss, Operands
 
 INT64 = np.dtype(np.int64).str
 
@@ -23,7 +23,7 @@ def _is_probability(y: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class CrossEntropy(Loss):
+class CrossEntropy(KernelLoss):
     """−log softmax(z)[label], on logits with the classes last. Targets are integer labels or probabilities."""
 
     weight: Sequence[float] | float | None = None  # of each class
@@ -35,7 +35,7 @@ class CrossEntropy(Loss):
         self._settle(weight=None if self.weight is None else real_numbers(self.weight, "weight", least=0))
         self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
 
-    def check_targets(self, y: Rows, shape: Shape) -> Shape:
+    def target_shape(self, y: Rows, shape: Shape) -> Shape:
         classes = shape[-1]
         if classes == 1:
             raise ValueError(
@@ -47,7 +47,7 @@ class CrossEntropy(Loss):
         if not y.has_samples_of(shape[:-1]):
             count = len(y)
             raise ValueError(
-                f"expected y to be labels {count, *shape[:-1]} or probabilities {count, *shape}, got {y.shape}"
+                f"expected {y.name} to be labels {count, *shape[:-1]} or probabilities {count, *shape}, got {y.shape}"
             )
         # As unsigned numbers, negative labels are huge, so the usual case takes one pass.
         if y.in_place_type != INT64 or y.values.view(np.uint64).max() >= classes:
@@ -57,35 +57,38 @@ class CrossEntropy(Loss):
     def _ceiling(self, dtype: np.dtype) -> float:
         return math.inf
 
-    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
-        classes, is_label = site.z.channels, site.y.channels == 1
+    def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
+        classes, is_label = operands.z.channels, operands.y.channels == 1
         weights = per_channel(1 if self.weight is None else self.weight, "weight", classes)
-        block, rows, weighting = site.rows(plan, classes, 1, weights, by_label=is_label and self.weight is not None)
+        block, rows, weighting = operands.rows(plan, classes, 1, weights, by_label=is_label and self.weight is not None)
         settings = is_label, self.label_smoothing, self._ceiling(plan.dtype)
-        block.call(losses.cross_entropy, rows, block.of(site.y), *settings, weighting)
+        block.call(losses.cross_entropy, rows, block.of(operands.y), *settings, weighting)
         return block, weighting
 
 
-class ElementwiseLoss(Loss):
+class ElementwiseLoss(KernelLoss):
     averages_outputs: ClassVar[bool] = True  # or else sums them
 
-    def _trace_criterion(
+    def add_criterion(
         self,
         plan: Plan,
-        site: LossSite,
+        operands: Operands,
         criterion: losses.Criterion,
         setting: Any = 0,
         weight: Any = 1,
         smoothing: float = 0.0,
     ) -> tuple[Block, losses.Weighting]:
-        size = site.z.size // (site.weights.size if site.weights else 1)  # as long as the row's weight stays the same
-        joined = 1 if site.weights else math.ceil(8 * LINE / size)
+        rows_a_sample = operands.weights.size if operands.weights else 1  # a row has one weight
+        size = operands.z.size // rows_a_sample
+        joined = 1 if operands.weights else math.ceil(8 * LINE / size)
         settings, weights = (
-            np.resize(per_channel(value, name, site.z.channels), joined * size).astype(plan.dtype)
+            np.resize(per_channel(value, name, operands.z.channels), joined * size).astype(plan.dtype)
             for name, value in (("pos_weight", setting), ("weight", weight))
         )
-        block, rows, weighting = site.rows(plan, size, size if self.averages_outputs else 1, weights)
-        block.call(losses.elementwise_loss, rows, joined, block.of(site.y), criterion, settings, smoothing, weighting)
+        block, rows, weighting = operands.rows(plan, size, size if self.averages_outputs else 1, weights)
+        block.call(
+            losses.elementwise_loss, rows, joined, block.of(operands.y), criterion, settings, smoothing, weighting
+        )
         return block, weighting
 
 
@@ -105,31 +108,31 @@ class BinaryCrossEntropy(ElementwiseLoss):
             self._settle(**{name: 1.0 if given is None else real_numbers(given, name, least=0)})
         self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
 
-    def check_targets(self, y: Rows, shape: Shape) -> Shape:
+    def target_shape(self, y: Rows, shape: Shape) -> Shape:
         y.expect_samples_of(shape).expect(_is_probability, "a target from 0 to 1")
         return shape
 
     def hits(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
         return (output > 0) == (y.reshape(output.shape) > 0.5)
 
-    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
-        return self._trace_criterion(plan, site, losses.LOGISTIC, self.pos_weight, self.weight, self.label_smoothing)
+    def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
+        return self.add_criterion(plan, operands, losses.LOGISTIC, self.pos_weight, self.weight, self.label_smoothing)
 
 
 @dataclass(frozen=True)
 class MSE(ElementwiseLoss):
     """(z − y)²"""
 
-    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
-        return self._trace_criterion(plan, site, losses.SQUARED)
+    def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
+        return self.add_criterion(plan, operands, losses.SQUARED)
 
 
 @dataclass(frozen=True)
 class MAE(ElementwiseLoss):
     """|z − y|"""
 
-    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
-        return self._trace_criterion(plan, site, losses.ABSOLUTE)
+    def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
+        return self.add_criterion(plan, operands, losses.ABSOLUTE)
 
 
 @dataclass(frozen=True)
@@ -141,5 +144,5 @@ class Huber(ElementwiseLoss):
     def __post_init__(self) -> None:
         self._settle(delta=real_number(self.delta, "delta", 0, strict="least"))
 
-    def _trace(self, plan: Plan, site: LossSite) -> tuple[Block, losses.Weighting]:
-        return self._trace_criterion(plan, site, losses.HUBER, self.delta)
+    def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
+        return self.add_criterion(plan, operands, losses.HUBER, self.delta)

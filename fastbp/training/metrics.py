@@ -1,18 +1,24 @@
 """Adds up the loss and the metrics of one pass over a dataset."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbp.parts import name_of
-from fastbp.training.loss import Loss
+from fastbp.data.rows import Stretch
+from fastbp.data.structure import SINGLE
+from fastbp.support.components import name_of
+from fastbp.training.datasets import Examples
+from fastbp.training.objective import Objective
+from fastbp.training.outcomes import Outcomes, spread
 
-Metric = str | Callable[[np.ndarray, np.ndarray], float]
-Metrics = Metric | Sequence[Metric] | Mapping[str, Metric]
+Metric = str | Callable[..., float]
+Metrics = Metric | Sequence[Metric] | Mapping[Any, Any]
+HeadMetrics = Sequence[Mapping[str, Metric]]  # by name, for each head
 
 
-def named_metrics(metrics: Metrics) -> dict[str, Metric]:
+def _named_metrics(metrics: Metrics) -> dict[str, Metric]:
     if isinstance(metrics, str) or callable(metrics):
         metrics = [metrics]
     pairs = (
@@ -30,35 +36,147 @@ def named_metrics(metrics: Metrics) -> dict[str, Metric]:
     return named
 
 
-class Tally:
-    """Accuracy is counted as it goes. A user's metric sees all outputs at once, so that it need not be a mean."""
+def head_metrics(objective: Objective, metrics: Metrics) -> HeadMetrics:
+    """With a loss for each output, a dict may go by the outputs' keys. Other metrics serve all, where they apply."""
+    heads = objective.heads
+    if isinstance(metrics, Mapping) and metrics and set(metrics) <= {head.key for head in heads}:
+        found = [_named_metrics(metrics.get(head.key, ())) for head in heads]
+    else:
+        named, classifies = _named_metrics(metrics), any(head.loss.takes_logits for head in heads)
+        functions: dict[str, Any] = {name: metric for name, metric in named.items() if callable(metric)}
+        found = [named if head.loss.takes_logits or not classifies else functions for head in heads]
+    if len(heads[0].outputs) > 1 and "accuracy" in found[0].values():
+        raise ValueError("accuracy needs a loss on one output: for a loss on several, pass a function as the metric")
+    return found
 
-    def __init__(self, loss: Loss, metrics: Mapping[str, Metric]) -> None:
-        self._loss, self.metrics = loss, metrics
-        self._total = self._weight = 0.0
-        self._hits = self._tries = 0
-        self._kept: list[tuple[np.ndarray, np.ndarray]] = []
+
+def with_accuracy(objective: Objective, metrics: HeadMetrics) -> HeadMetrics:
+    pairs = zip(objective.heads, metrics, strict=True)
+    return [{"accuracy": "accuracy", **own} if head.loss.takes_logits else own for head, own in pairs]
+
+
+def result_names(objective: Objective, metrics: HeadMetrics) -> list[str]:
+    pairs = zip(objective.heads, metrics, strict=True)
+    names = [head.prefix + name for head, own in pairs for name in ("loss", *own)]
+    return list(dict.fromkeys(["loss", *names]))
+
+
+class Sums(NamedTuple):
+    """Of one head."""
+
+    rows: int = 0
+    loss: float = 0.0  # each step's mean, times its weight
+    weight: float = 0.0
+    hits: float = 0.0  # right predictions, by their weights
+    tries: float = 0.0
+
+    @property
+    def mean(self) -> float:
+        return self.loss / self.weight if self.weight else 0.0
+
+    def with_losses(self, means: Sequence[float], weights: Sequence[float]) -> "Sums":
+        total, total_weight = self.loss, self.weight
+        for mean, weight in zip(means, weights, strict=True):
+            total += mean * weight
+            total_weight += weight
+        return self._replace(loss=total, weight=total_weight)
+
+    def with_hits(self, is_right: np.ndarray, weights: np.ndarray | None) -> "Sums":
+        if weights is None:
+            return self._replace(hits=self.hits + int(is_right.sum()), tries=self.tries + is_right.size)
+        weights = spread(weights, is_right.shape)
+        return self._replace(
+            hits=_added_in_turn(self.hits, weights * is_right), tries=_added_in_turn(self.tries, weights)
+        )
+
+
+class Tally:
+    """Accuracy is counted as it goes. A user's metric sees all outputs at once, so that it need not be a mean.
+
+    Everything is added in turn, so the length of runs changes no bit. To put `sums` back takes additions back.
+    """
+
+    def __init__(self, objective: Objective, metrics: HeadMetrics = ()) -> None:
+        self._objective = objective
+        self._metrics = metrics or [{}] * len(objective.heads)
+        self.needs_outputs = any(self._metrics)
+        self._keeps_outputs = any(callable(metric) for own in self._metrics for metric in own.values())
+        self.sums = (Sums(),) * len(objective.heads)
+        self._kept: dict[int, tuple[Sequence[np.ndarray], list[Outcomes]]] = {}  # by the number of rows before them
+        self._structures = [(SINGLE, SINGLE)] * len(objective.heads)  # of each head's outputs and targets
+
+    @property
+    def rows(self) -> int:
+        return self.sums[0].rows
 
     @property
     def loss(self) -> float:
-        return self._total / self._weight if self._weight else 0.0
+        return self._objective.total([sums.mean for sums in self.sums])
+
+    @property
+    def kept_outputs(self) -> list[np.ndarray]:
+        return [*map(np.concatenate, zip(*(outputs for outputs, _ in self._kept.values()), strict=True))]
 
     def add_losses(self, losses: Sequence[float]) -> None:
-        """Each step's mean loss and total weight. They are added in turn, so the length of runs changes no bit."""
-        for mean, weight in zip(losses[::2], losses[1::2], strict=True):
-            self._total += mean * weight
-            self._weight += weight
+        """Each step's mean loss and total weight, head by head."""
+        stride = 2 * len(self.sums)
+        self.sums = tuple(
+            s.with_losses(losses[2 * n :: stride], losses[2 * n + 1 :: stride]) for n, s in enumerate(self.sums)
+        )
 
-    def add_outputs(self, outputs: np.ndarray, y: np.ndarray) -> None:
-        if "accuracy" in self.metrics.values():
-            hits = self._loss.hits(outputs, y)
-            self._hits, self._tries = self._hits + int(hits.sum()), self._tries + hits.size
-        if any(map(callable, self.metrics.values())):
-            self._kept.append((outputs, y.copy()))
+    def add_rows(self, examples: Examples, start: int, count: int, outputs: Sequence[np.ndarray]) -> None:
+        """There are outputs if there are metrics."""
+        sums = [own._replace(rows=own.rows + count) for own in self.sums]
+        outcomes = self._outcomes(examples, start, self.rows, [output[:count] for output in outputs]) if outputs else []
+        for number, own in enumerate(outcomes):
+            if "accuracy" in self._metrics[number].values():
+                if len(own.targets) != 1:
+                    raise ValueError("accuracy needs one array of targets")
+                is_right = self._objective.heads[number].loss.hits(own.outputs[0], own.targets[0])
+                sums[number] = sums[number].with_hits(is_right, own.weights)
+        self.sums = tuple(sums)
+
+    def resume(self, sums: tuple[Sums, ...], examples: Examples, kept_outputs: Sequence[np.ndarray]) -> None:
+        """Takes over from another tally of the same examples."""
+        self.sums = sums
+        if kept_outputs:
+            start = self.rows - len(kept_outputs[0])
+            self._outcomes(examples, start, start, kept_outputs)
+
+    def _outcomes(
+        self, examples: Examples, start: int, rows_before: int, outputs: Sequence[np.ndarray]
+    ) -> list[Outcomes]:
+        """Each head's, which it keeps if a metric will need them."""
+        stretch = Stretch(start, len(outputs[0]), examples.order)
+        pairs = list(zip(self._objective.heads, examples.targets, strict=True))
+        outcomes = [Outcomes.of(head.loss, targets, stretch, head.own(outputs)) for head, targets in pairs]
+        if self._keeps_outputs:
+            model = examples.inputs.model
+            self._structures = [
+                (self._objective.layout(head, model).structure, t.form.layout.structure) for head, t in pairs
+            ]
+            self._kept[rows_before] = outputs, outcomes
+        return outcomes
 
     def results(self) -> dict[str, float]:
-        whole: list[Any] = [np.concatenate(arrays) for arrays in zip(*self._kept, strict=True)]
-        values = {
-            name: float(m(*whole)) if callable(m) else self._hits / self._tries for name, m in self.metrics.items()
-        }
-        return {"loss": self.loss, **values}
+        """A metric is NaN if nothing had any weight."""
+        results = {"loss": self.loss}
+        for number, (head, sums) in enumerate(zip(self._objective.heads, self.sums, strict=True)):
+            pieces = [outcomes[number] for _, outcomes in self._kept.values()]
+            joined = Outcomes.joined(pieces) if pieces else None
+            results[f"{head.prefix}loss"] = sums.mean
+            for name, metric in self._metrics[number].items():
+                if not callable(metric):
+                    results[head.prefix + name] = sums.hits / sums.tries if sums.tries else math.nan
+                    continue
+                try:
+                    value = joined.measured_by(metric, *self._structures[number]) if joined else math.nan
+                except Exception as error:
+                    error.add_note(f"This came from the metric {head.prefix + name!r}.")
+                    raise
+                results[head.prefix + name] = value
+        return results
+
+
+def _added_in_turn(total: float, terms: np.ndarray) -> float:
+    return float(np.append(total, terms).cumsum()[-1])

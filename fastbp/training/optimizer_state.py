@@ -1,64 +1,152 @@
-"""What an optimizer remembers about one network."""
+"""What an optimizer remembers about each network."""
 
-from collections.abc import Sequence
-from typing import Any
+import gc
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fastbp import files
-from fastbp.checks import one_of, whole_number
-from fastbp.model import Model
+from fastbp.network import Network, files
+from fastbp.network.arrays import Arrays
 from fastbp.runtime.layout import aligned_zeros
 from fastbp.runtime.symbols import Reference, reference
+from fastbp.support.checks import one_of, whole_number
+from fastbp.support.pickles import Pickled
 
 MOMENTS = ("velocity", "mean", "mean_square")
 
 
-class OptimizerState:
-    def __init__(self, model: Model) -> None:
-        self.size, self.dtype = model.learned_size, model.dtype
-        self.moments: dict[str, np.ndarray] = {}  # laid out as the weights
-        self.steps = np.zeros(1, np.int64)  # the plan counts them, so that no interruption can come in between
-        self._missed = dict.fromkeys(model.learned, 0)  # steps that each parameter sat out, up to `_since`
-        self._active: tuple[str, ...] = tuple(model.learned)
-        self._since = 0
-        self.revision = 0  # of `_missed` and `_active`
+class OptimizerState(Pickled):
+    """The plan itself advances `counts`, so that no interruption can come between a step and its count.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickled arrays may be read-only or shared, as joblib's are, and kernels write without asking."""
-        vars(self).update(state, moments={}, steps=np.array(state["steps"]))
-        for name, values in state["moments"].items():
-            self.moment(name).array(values.shape)[:] = values
+    Parameters that have always been updated together form a *cohort*, and one kernel call may serve them all.
+    """
+
+    def __init__(self, names: Sequence[str], size: int, dtype: np.dtype) -> None:
+        self._size = size
+        self._dtype = dtype
+        self.moments: dict[str, np.ndarray] = {}  # laid out as the weights
+        self.places = {name: place for place, name in enumerate(names, 1)}
+        self.counts = np.zeros(1 + len(names), np.int64)  # of all steps, and then of each parameter's updates
+        self.regroup()
+
+    @property
+    def steps(self) -> int:
+        return self.counts.item(0)
+
+    def regroup(self) -> None:
+        """After the counts have been set from outside."""
+        self.cohorts = {name: self.counts.item(place) for name, place in self.places.items()}
+        self._enrolled: set[tuple[str, ...]] = set()
+        self.revision = object()  # a new one whenever the cohorts change
+
+    def enrol(self, names: tuple[str, ...]) -> None:
+        """Notes that some steps will update these parameters only."""
+        if names not in self._enrolled:
+            active, numbers = set(names), dict[tuple[int, bool], int]()
+            cohorts = {
+                name: numbers.setdefault((old, name in active), len(numbers)) for name, old in self.cohorts.items()
+            }
+            if len(numbers) > len(set(self.cohorts.values())):
+                vars(self).update(cohorts=cohorts, revision=object())  # at once, in case of Ctrl-C
+            self._enrolled.add(names)
 
     def moment(self, name: str) -> Reference:
         if name not in self.moments:
-            self.moments[name] = aligned_zeros(self.size, self.dtype)
+            self.moments[name] = aligned_zeros(self._size, self._dtype)
         return reference(self.moments[name])
 
-    def missed(self, names: Sequence[str]) -> dict[str, int]:
-        idle, active = int(self.steps[0]) - self._since, set(self._active)
-        return {name: self._missed[name] + (0 if name in active else idle) for name in names}
+    def _missed(self) -> dict[str, int]:
+        """The steps that each parameter has sat out."""
+        return {name: self.steps - self.counts.item(place) for name, place in self.places.items()}
 
-    def activate(self, names: tuple[str, ...]) -> None:
-        """Notes that the coming steps update these parameters only."""
-        if names is not self._active and names != self._active:
-            self._missed, self._since = self.missed(list(self._missed)), int(self.steps[0])
-            self.revision += 1
-        self._active = names
+    def _set_counts(self, steps: int, missed: Mapping[str, int]) -> None:
+        self.counts[:] = steps, *(steps - missed[name] for name in self.places)
+        self.regroup()
 
-    def to_record(self, model: Model) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        description = {"steps": int(self.steps[0]), "missed": self.missed(model.learned), "moments": list(self.moments)}
-        groups = {moment: model.copies(flat, model.learned) for moment, flat in self.moments.items()}
+    def to_record(self, arrays: Arrays) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        description = {"steps": self.steps, "missed": self._missed(), "moments": list(self.moments)}
+        groups = {moment: arrays.copies(flat, arrays.learned) for moment, flat in self.moments.items()}
         return description, {
             f"{moment}/{name}": array for moment, group in groups.items() for name, array in group.items()
         }
 
-    def restore(self, model: Model, record: files.Record) -> None:
+    def restore(self, arrays: Arrays, record: files.Record) -> None:
         saved = record.section("optimizer state", steps=int, missed=dict, moments=list)
-        self.steps[0] = self._since = whole_number(saved["steps"], "steps", 0, 2**62)
-        self._missed = {
-            name: whole_number(saved["missed"].get(name), "missed", 0, self._since) for name in model.learned
-        }
+        steps = whole_number(saved["steps"], "steps", 0, 2**62)
+        self._set_counts(
+            steps, {name: whole_number(saved["missed"].get(name), "missed", 0, steps) for name in self.places}
+        )
         for moment in saved["moments"]:
             self.moment(one_of(moment, "a moment", MOMENTS))
-            model.fill(self.moments[moment], record.arrays(moment, model.shapes(model.learned)))
+            arrays.fill(self.moments[moment], record.arrays(moment, arrays.shapes(arrays.learned)))
+
+    def _pickled_state(self) -> dict[str, Any]:
+        return {
+            "size": self._size,
+            "dtype": self._dtype.name,
+            "steps": self.steps,
+            "missed": self._missed(),
+            "moments": self.moments,
+        }
+
+    def _restore_pickled(self, state: dict[str, Any]) -> None:
+        """Unpickled arrays may be read-only or shared, as joblib's are, and kernels write without asking."""
+        steps = np.asarray(state["steps"]).item()
+        missed = state.get("missed")
+        if missed is None:  # format 1 had them up to the last change of the parameters in training
+            idle = steps - state["_since"]
+            missed = {name: count + idle * (name not in state["_active"]) for name, count in state["_missed"].items()}
+        OptimizerState.__init__(self, list(missed), state["size"], np.dtype(state["dtype"]))
+        self._set_counts(steps, missed)
+        for name, values in state["moments"].items():
+            self.moment(name)
+            self.moments[name][:] = values
+
+
+class Unpickled(NamedTuple):
+    """A state as it came out of a pickle, and the weights that it belongs to."""
+
+    state: OptimizerState
+    steps: int
+    weights_checksum: int
+
+
+class StatesByNetwork:
+    """A state lives as long as its network.
+
+    An optimizer that was pickled by itself comes back with copies of its networks, which nobody holds. Their states
+    wait for networks that have the same weights.
+    """
+
+    def __init__(self, states: Mapping[Network, OptimizerState], waiting: Sequence[Sequence[Any]]) -> None:
+        self.states = WeakKeyDictionary(states)
+        self._unpickled = [Unpickled(*each) for each in waiting]
+        for net, state in states.items():
+            if state.steps and hasattr(net, "engine"):  # a network that holds its own optimizer is not built yet
+                self._unpickled.append(Unpickled(state, state.steps, net.engine.arrays.checksum()))
+
+    def of(self, net: Network) -> OptimizerState:
+        if (state := self.states.get(net)) is None:
+            state = self.states[net] = self._first_state(net)
+        return state
+
+    def waiting(self) -> list[Unpickled]:
+        """The states that have not been used since, and have no network."""
+        self._unpickled = [each for each in self._unpickled if each.state.steps == each.steps]
+        return [each for each in self._unpickled if each.state not in self.states.values()]
+
+    def _first_state(self, net: Network) -> OptimizerState:
+        if self._unpickled:
+            gc.collect()  # an unpickler's garbage may still hold the copies
+        if not (waiting := self.waiting()):
+            return OptimizerState(net.engine.arrays.learned, net.engine.arrays.learned_size, net.dtype)
+        checksum = net.engine.arrays.checksum()
+        for each in waiting:
+            if each.weights_checksum == checksum:
+                return each.state
+        raise ValueError(
+            "this optimizer was pickled or copied apart from its network, and cannot go on with one that has other "
+            "weights: load the weights of that moment first, or make a new optimizer"
+        )

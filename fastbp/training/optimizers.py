@@ -1,35 +1,45 @@
 """Optimizers. Each updates all parameters in one pass, after the gradients have been found finite."""
 
 import array
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
-from typing import Any, ClassVar
-from weakref import WeakKeyDictionary
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastbp.checks import flag, real_number
-from fastbp.engine import parts_for
-from fastbp.gradient_guard import SquaredNorm, explain, guard_gradients, stretches
 from fastbp.kernels import copying, updates
-from fastbp.model import checked_arrays
+from fastbp.lowering.thresholds import LINE
 from fastbp.network import Network
-from fastbp.parts import Part
-from fastbp.passes.reductions import LINE
+from fastbp.network.arrays import checked_arrays
+from fastbp.network.gradient_guard import SquaredNorm, explain, guard_gradients, spans
+from fastbp.network.pauses import Pauses
 from fastbp.runtime.layout import aligned_zeros
-from fastbp.runtime.plan import STEP, Block, Label, Plan
+from fastbp.runtime.loops import Label
+from fastbp.runtime.plan import STEP, Plan
 from fastbp.runtime.program import Program
 from fastbp.runtime.segment import Stopped
+from fastbp.runtime.sizing import Sizing, parts_for
 from fastbp.runtime.symbols import Reference, address, null, reference
-from fastbp.training.optimizer_state import OptimizerState
+from fastbp.support.checks import flag, real_number
+from fastbp.support.components import Component
+from fastbp.training.optimizer_state import OptimizerState, StatesByNetwork
+from fastbp.training.schedules import is_built_in
 
 UPDATE_WORK = 16  # updating a weight takes about as long as this many multiply-adds
 NO_NORM = SquaredNorm(null(np.float64), 0)
 
 Schedule = Callable[[int], float]
-Moment = Callable[[str, Any], Reference]  # by name; null unless the second argument is true
+
+
+class Rule(NamedTuple):
+    """An optimizer's kernel, the names of the moments that it takes or None for those it lacks, and its settings."""
+
+    kernel: Callable[..., None]
+    moments: tuple[str | None, ...]
+    settings: tuple[Any, ...]
 
 
 def _betas(value: Any, name: str) -> tuple[float, ...]:
@@ -55,7 +65,7 @@ CHECKS: dict[str, Callable[[Any, str], Any]] = {
 
 
 @dataclass(eq=False)
-class Optimizer(Part):
+class Optimizer(Component):
     """Settings may be changed between steps. State is kept for each network that it is used on.
 
     `clip_norm` scales the gradients down to that global norm. `schedule(step)` gives a factor on `lr`.
@@ -68,89 +78,111 @@ class Optimizer(Part):
 
     def __post_init__(self) -> None:
         self.revision: object  # a new one whenever a setting changes
-        self._states: WeakKeyDictionary[Network, OptimizerState] = WeakKeyDictionary()
+        self._states = StatesByNetwork({}, [])
 
     def __setattr__(self, name: str, value: Any) -> None:
+        is_built_in_optimizer = type(self).__module__ == __name__  # a subclass may have attributes of its own
+        if is_built_in_optimizer and not hasattr(self, name) and not name.startswith("_"):
+            settings = ", ".join(field.name for field in fields(self))
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}: it has {settings}")
         vars(self)[name] = CHECKS[name](value, name) if name in CHECKS else value
         if name not in ("lr", "schedule"):  # the other settings are built into plans
             vars(self)["revision"] = object()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_states": dict(self._states)}
+    def _pickled_state(self) -> dict[str, Any]:
+        settings = {key: value for key, value in vars(self).items() if key != "revision"}
+        return {**settings, "_states": dict(self._states.states), "_waiting": [*map(tuple, self._states.waiting())]}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _states=WeakKeyDictionary(state["_states"]))
+    def _restore_pickled(self, state: dict[str, Any]) -> None:
+        states = StatesByNetwork(state["_states"], state.pop("_waiting", []))
+        vars(self).update(state, _states=states, revision=object())
 
     def state(self, net: Network) -> OptimizerState:
-        if (state := self._states.get(net)) is None:
-            state = self._states[net] = OptimizerState(net.engine.model)
-        return state
+        return self._states.of(net)
 
     def prepare(self, net: Network, names: tuple[str, ...], steps: int) -> tuple[Any, array.array]:
         """For the coming steps on these parameters: what identifies their plan, and their learning rates."""
-        state = self.state(net)
-        state.activate(names)
-        rates = [self.rate(state, step) for step in range(steps)] if self.schedule else [self.lr] * steps
+        if not names:
+            net.engine.refuse_if_all_frozen()
+        state = self._states.of(net)
+        state.enrol(names)
+        pauses = net.engine.pauses
+        rates = [self.rate(state, pauses, step) for step in range(steps)] if self.schedule else [self.lr] * steps
         return (self.revision, state, state.revision), array.array("d", rates)
 
-    def rate(self, state: OptimizerState, ahead: int = 0) -> float:
+    def rate(self, state: OptimizerState, pauses: Pauses, ahead: int = 0) -> float:
         """The learning rate of the next step, or of one further ahead."""
         if self.schedule is None:
             return self.lr
-        return self.lr * real_number(self.schedule(int(state.steps[0]) + ahead), "the schedule's factor", 0)
+        factor = pauses.call(self.schedule, state.steps + ahead)
+        if not (type(factor) is float and 0 <= factor < math.inf):  # the full check is slow beside a small step
+            factor = real_number(factor, "the schedule's factor", 0)
+        return self.lr * factor
+
+    @property
+    def has_own_schedule(self) -> bool:
+        """Whether the schedule is a user's function, which may depend on more than the step."""
+        return self.schedule is not None and not is_built_in(self.schedule)
 
     def step(self, net: Network, gradients: Mapping[str, ArrayLike] | None = None) -> None:
         """Applies the gradients of the network's last `backward`, or the caller's own."""
-        engine, model = net.engine, net.engine.model
+        engine, arrays = net.engine, net.engine.arrays
         with engine.lock:
-            flat, names = model.gradients, model.trainable
+            engine.refuse_if_paused()
+            flat, names = arrays.gradients, engine.trainable
             if gradients is not None:
-                flat = aligned_zeros(model.learned_size, model.dtype)
-                model.fill(flat, checked_arrays(gradients, model.shapes(names), "gradients"))
+                flat = aligned_zeros(arrays.learned_size, arrays.dtype)
+                arrays.fill(flat, checked_arrays(gradients, arrays.shapes(names), "gradients"))
             else:
                 engine.gradient_handover.collect()
-                if (found := engine.gradient_names()) is not names:
-                    names = tuple(name for name in names if name in found)
+                if (reached := engine.last_found().reached) is not names:
+                    names = tuple(filter(set(reached).__contains__, names))
             key, rates = self.prepare(net, names, 1)
-            parts = parts_for(UPDATE_WORK * model.learned_size, engine.threads)
+            parts = parts_for(UPDATE_WORK * arrays.learned_size, engine.settings.threads)
+            is_checked = gradients is None  # by the pass that found them
 
             def build() -> Program:
-                plan = Plan(1, model.dtype, parts)
-                pointer, is_checked = plan.external("gradients"), gradients is None  # by the pass that found them
-                norm = NO_NORM if is_checked and not self.clip_norm else guard_gradients(plan, model, names, pointer)
-                self.trace(plan, net, names, pointer, norm)
+                plan = Plan(Sizing.exactly(1, parts), arrays.dtype)
+                pointer = plan.external("gradients")
+                norm = NO_NORM if is_checked and not self.clip_norm else guard_gradients(plan, arrays, names, pointer)
+                self.add_update(plan, net, names, pointer, norm)
                 return Program(plan)
 
+            program = engine.programs.get((key, names, parts, is_checked), build)
+            engine.change_weights()
             try:
-                inputs = {"gradients": address(flat), "rates": rates.buffer_info()[0]}
-                engine.revision += 1
-                engine.programs.get((key, parts, gradients is None), build).run(engine.workspace, inputs)
+                program.run(engine.workspace, 1, {"gradients": address(flat), "rates": rates.buffer_info()[0]})
             except Stopped as stop:
-                raise FloatingPointError(f"{explain(stop, model, flat)}; no weight was changed") from None
+                raise FloatingPointError(f"{explain(stop, arrays, flat, names)}; no weight was changed") from None
 
-    def trace(self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Reference, norm: SquaredNorm) -> None:
-        """Adds the update, for gradients that are known to be finite. The input "rates" has each step's rate."""
-        model, state = net.engine.model, self.state(net)
-        plan.label, rate = Label("optimizer", "update"), plan.external("rates", np.float64) + STEP
-        taken = plan.buffer(1, np.int64)  # a copy, so that the count can go up while other parts still update
-        plan.after(1).call(copying.copy, state.steps, taken, 1)
-        plan.barrier()
-        for place, missed in stretches(model, state.missed(names)):
-            block = plan.after(len(place), LINE)
-            first, settings = block.first + place.start, (self._coupled_decay(), self.clip_norm or 0.0)
-            weights = reference(model.values) + first
-            update = updates.Update(weights, gradients + first, block.count, rate, taken, missed, *settings, *norm)
-
-            def moment(name: str, wanted: Any, first: Any = first) -> Reference:
-                return state.moment(name) + first if wanted else null(plan.dtype)
-
-            self._update(block, update, moment)
-        plan.after(1).call(copying.count_up, state.steps)
+    def add_update(
+        self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Reference, norm: SquaredNorm
+    ) -> None:
+        """It awaits the checks of the gradients. The input "rates" has each step's rate."""
+        arrays, state = net.engine.arrays, self.state(net)
+        state.enrol(names)
+        plan.label = Label("optimizer", "update")
+        rate = plan.external("rates", np.float64) + STEP
+        kernel, moments, own_settings = self._rule()
+        settings = self._coupled_decay(), self.clip_norm or 0.0
+        counts = plan.buffer(len(state.counts), np.int64)  # a copy, so that they can go up while other parts update
+        plan.split(1).call(copying.copy, state.counts, counts, len(state.counts))
+        for span in spans(arrays, {name: state.cohorts[name] for name in names}):
+            block = plan.split(span.size, LINE)
+            pointers = span.of(reference(arrays.values), block), span.of(gradients, block)
+            earlier = counts + state.places[span.first_name]
+            update = updates.Update(*pointers, block.count, rate, earlier, *settings, *norm)
+            own = [span.of(state.moment(name), block) if name else null(plan.dtype) for name in moments]
+            moved = span.size * (3 + 2 * sum(map(bool, moments)))
+            block.call(kernel, update, *own, *own_settings, awaits_checks=True, moved=moved)
+        increments = np.zeros_like(state.counts)
+        increments[[0, *(state.places[name] for name in names)]] = 1
+        plan.split(1).call(copying.count_up, state.counts, increments, len(increments), awaits_checks=True)
 
     def _coupled_decay(self) -> float:
         return vars(self)["weight_decay"]
 
-    def _update(self, block: Block, update: updates.Update, moment: Moment) -> None:
+    def _rule(self) -> Rule:
         raise NotImplementedError
 
 
@@ -168,9 +200,9 @@ class SGD(Optimizer):
         if self.nesterov and (self.dampening or not self.momentum):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
 
-    def _update(self, block: Block, update: updates.Update, moment: Moment) -> None:
-        settings, moved = (self.momentum, self.dampening, self.nesterov), block.loop.items * (5 if self.momentum else 3)
-        block.call(updates.sgd, update, moment("velocity", self.momentum), *settings, moved=moved)
+    def _rule(self) -> Rule:
+        moments = ("velocity" if self.momentum else None,)
+        return Rule(updates.sgd, moments, (self.momentum, self.dampening, self.nesterov))
 
 
 @dataclass(eq=False)
@@ -183,10 +215,9 @@ class Adam(Optimizer):
 
     corrects_eps: ClassVar[bool] = True  # whether ε is added after the second moment's bias is corrected
 
-    def _update(self, block: Block, update: updates.Update, moment: Moment) -> None:
-        moments, shrink = (moment("mean", True), moment("mean_square", True)), self.weight_decay - update.decay
-        settings = *self.betas, self.eps, self.corrects_eps, shrink
-        block.call(updates.adam, update, *moments, *settings, moved=block.loop.items * 7)
+    def _rule(self) -> Rule:
+        shrink = self.weight_decay - self._coupled_decay()
+        return Rule(updates.adam, ("mean", "mean_square"), (*self.betas, self.eps, self.corrects_eps, shrink))
 
 
 @dataclass(eq=False)
@@ -210,10 +241,9 @@ class RMSprop(Optimizer):
     momentum: float = 0.0
     centered: bool = False
 
-    def _update(self, block: Block, update: updates.Update, moment: Moment) -> None:
-        moments = moment("mean_square", True), moment("mean", self.centered), moment("velocity", self.momentum)
-        moved = block.loop.items * (5 + 2 * self.centered + 2 * bool(self.momentum))
-        block.call(updates.rmsprop, update, *moments, self.alpha, self.eps, self.momentum, moved=moved)
+    def _rule(self) -> Rule:
+        moments = "mean_square", "mean" if self.centered else None, "velocity" if self.momentum else None
+        return Rule(updates.rmsprop, moments, (self.alpha, self.eps, self.momentum))
 
 
 class GradientsOnly(Optimizer):
@@ -221,5 +251,7 @@ class GradientsOnly(Optimizer):
 
     saved_by_name = True
 
-    def trace(self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Reference, norm: SquaredNorm) -> None:
-        plan.barrier()
+    def add_update(
+        self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Reference, norm: SquaredNorm
+    ) -> None:
+        pass

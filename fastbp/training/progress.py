@@ -2,8 +2,12 @@
 
 import os
 import threading
+import warnings
 
-from tqdm.auto import tqdm
+from tqdm import TqdmExperimentalWarning
+
+with warnings.catch_warnings(action="ignore", category=TqdmExperimentalWarning):
+    from tqdm.autonotebook import tqdm  # as tqdm.auto, which would also import asyncio
 
 
 class ProgressBar(tqdm):

@@ -1,62 +1,82 @@
-"""`Trainer.step` on batch after batch of one form, without the Python that a small network would mostly wait for."""
+"""`Trainer.step` on plain arrays, without the Python that a small network would mostly wait for."""
 
 import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbp.data import Rows
+from fastbp.data.rows import Rows
+from fastbp.graph.values import Shape
 from fastbp.network import Network
+from fastbp.network.engine import Found
+from fastbp.network.shortcuts import Shortcuts
 from fastbp.runtime.segment import Stopped
 from fastbp.runtime.symbols import address
-from fastbp.runtime.threads import get_num_threads
 from fastbp.training.datasets import Examples
-from fastbp.training.loss import Loss
+from fastbp.training.kernel_loss import KernelLoss
+from fastbp.training.objective import Objective
 from fastbp.training.optimizers import Optimizer
 from fastbp.training.steps import Steps
 
 
+class _Shortcut(NamedTuple):
+    call: Callable[..., None]
+    found: Found | None
+    output_shape: Shape
+
+
 class RepeatingSteps(Steps):
-    """Keeps the program of the last step, for which only the batch's addresses and the learning rate change."""
+    """From step to step, only the batch's size and addresses and the learning rate change."""
 
     optimizer: Optimizer
 
-    def __init__(self, net: Network, loss: Loss, optimizer: Optimizer) -> None:
-        super().__init__(net, loss, optimizer)
+    def __init__(self, net: Network, objective: Objective, optimizer: Optimizer) -> None:
+        super().__init__(net, objective, optimizer)
+        self._engine = net.engine
         self._state = optimizer.state(net)
-        self._last: tuple[Any, Callable[..., None]] | None = None
+        self._shortcuts = Shortcuts[_Shortcut](net.engine)
+        loss = objective.heads[0].loss
+        # The other losses accept any targets of the right shape.
+        self._check_labels = loss.target_shape if isinstance(loss, KernelLoss) and loss.takes_logits else None
         self._numbers = array.array("d", (0, 0, 0))  # the loss, its weight and the learning rate
-        self._losses, self._rates = self._numbers.buffer_info()[0], self._numbers.buffer_info()[0] + 16
+        self._losses = self._numbers.buffer_info()[0]
+        self._rates = self._losses + 2 * self._numbers.itemsize
 
     def step(self, x: Any, y: Any, sample_weight: Any) -> float:
         if not (type(x) is type(y) is np.ndarray and sample_weight is None):
             return super().step(x, y, sample_weight)
-        with self.net.engine.lock:
-            if self._last and self._last[0] == self._form(x, y):
+        with self._engine.lock:
+            if shortcut := self._shortcuts.find(self._form(x, y), (x.shape, y.shape)):
                 try:
-                    return self._repeat(self._last[1], x, y)
+                    return self._repeat(shortcut, x, y)
                 except Stopped:  # nothing has changed, and an ordinary step explains why
                     pass
-            examples = Examples.checked(self.net, self.loss, x, y)
+            examples = Examples.checked(self.net, self.objective, x, y)
             loss = self.run(examples, 0, examples.size, 1)[0]
-            x_rows, y_rows = examples.x, examples.targets.y
-            if x_rows.values is x and y_rows.values is y and x_rows.in_place_type and y_rows.in_place_type:
-                program = self.program(examples, len(x), steps=0)[0]
-                if program.is_compiled:
-                    self._last = self._form(x, y), program.caller(["x", "y", "losses", "rates"])
+            self._remember(examples, x, y)
             return loss
 
     def _form(self, x: np.ndarray, y: np.ndarray) -> Any:
-        plan = self.optimizer.revision, self._state.revision, get_num_threads(), self.net.engine.model.frozen
-        return x.shape, x.strides, x.dtype, y.shape, y.strides, y.dtype, plan
+        return x.strides, x.dtype, y.strides, y.dtype, self.optimizer.revision, self._state.revision
 
-    def _repeat(self, run: Callable[..., None], x: np.ndarray, y: np.ndarray) -> float:
-        engine = self.net.engine
-        if self.loss.takes_logits:  # the other losses accept any targets of the right shape
-            self.loss.check_targets(Rows(y, "y"), engine.model.output_shape)
-        self._numbers[2] = self.optimizer.rate(self._state)
+    def _remember(self, examples: Examples, x: np.ndarray, y: np.ndarray) -> None:
+        model = examples.inputs.model
+        is_y_as_given = any(rows.values is y and rows.in_place_type for rows in examples.targets[0].arrays)
+        if examples.inputs.is_as_given(x) and is_y_as_given:
+            (program, found), _ = self.prepared(examples, len(x), steps=0)
+            self._engine.workspace.reserve(program.workspace_size)
+            if program.is_compiled:
+                call = program.caller(["x", "y", "losses", "rates"])
+                shortcut = _Shortcut(call, found, model.output_shapes[0] or (1,))
+                self._shortcuts.add(self._form(x, y), (x.shape, y.shape), model, shortcut)
+
+    def _repeat(self, shortcut: _Shortcut, x: np.ndarray, y: np.ndarray) -> float:
+        engine = self._engine
+        if self._check_labels:
+            self._check_labels(Rows(y, "y"), shortcut.output_shape)
+        self._numbers[2] = self.optimizer.rate(self._state, engine.pauses)
         engine.begin_step()
-        run(engine.workspace.address, address(x), address(y), self._losses, self._rates)
-        engine.end_step()
+        shortcut.call(engine.workspace.address, len(x), address(x), address(y), self._losses, self._rates)
+        engine.found = shortcut.found
         return self._numbers[0]

@@ -2,9 +2,24 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from fastbp.checks import real_number, whole_number
-from fastbp.parts import Part
+from fastbp.support.checks import real_number, whole_number
+from fastbp.support.components import Component
+
+
+def is_built_in(schedule: object) -> bool:
+    """These may be asked about any step at any time."""
+    return type(schedule) in (StepLR, CosineLR, OneCycleLR, ReduceLROnPlateau)
+
+
+def refuse_if_mostly_zero(schedule: Any, first_step: int, steps: int) -> None:
+    """A built-in schedule that has reached 0 stays there, so the middle step tells."""
+    if steps > 0 and is_built_in(schedule) and schedule(first_step + (steps - 1) // 2) == 0:
+        raise ValueError(
+            f"{schedule} would give a factor of 0 for over half of this fit's {steps} steps, which start at step "
+            f"{first_step}. Schedules count steps, not epochs: make it last until step {first_step + steps}"
+        )
 
 
 def _cosine(start: float, end: float, fraction: float) -> float:
@@ -12,7 +27,7 @@ def _cosine(start: float, end: float, fraction: float) -> float:
 
 
 @dataclass(frozen=True)
-class StepLR(Part):
+class StepLR(Component):
     """Multiplies the rate by `gamma` every `step_size` steps."""
 
     step_size: int
@@ -27,7 +42,7 @@ class StepLR(Part):
 
 
 @dataclass(frozen=True)
-class CosineLR(Part):
+class CosineLR(Component):
     """Rises in a line for `warmup_steps`, then falls along a cosine to `final_factor` at `total_steps`."""
 
     total_steps: int
@@ -46,7 +61,7 @@ class CosineLR(Part):
 
 
 @dataclass(frozen=True)
-class OneCycleLR(Part):
+class OneCycleLR(Component):
     """Rises from lr / div_factor to the optimizer's lr, then falls to a further `final_div_factor` below the start."""
 
     total_steps: int
@@ -68,7 +83,7 @@ class OneCycleLR(Part):
 
 
 @dataclass
-class ReduceLROnPlateau(Part):
+class ReduceLROnPlateau(Component):
     """Multiplies the rate by `factor` when the loss has not fallen by a share `threshold` for over `patience` epochs.
 
     `fit` shows it the validation loss, or else the training loss. In a loop of your own, call `observe`.

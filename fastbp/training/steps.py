@@ -2,62 +2,101 @@
 
 import array
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbp.data import Stretch, write_batch
-from fastbp.gradient_guard import explain, guard_gradients
+from fastbp.data.rows import Stretch
 from fastbp.network import Network
-from fastbp.pace import Pace
-from fastbp.recent import Recent
-from fastbp.runtime.program import Program
+from fastbp.network.engine import KEPT_PROGRAMS, Found
+from fastbp.network.gradient_guard import explain, guard_gradients
+from fastbp.network.pace import Pace
+from fastbp.network.passes import NetworkJob, supply
+from fastbp.network.pauses import Pauses
+from fastbp.runtime.program import Program, point_at
 from fastbp.runtime.segment import Segment, Stopped
-from fastbp.runtime.symbols import address, reference
-from fastbp.tracing import Tracer
+from fastbp.runtime.symbols import reference
+from fastbp.runtime.workspace import Workspace
+from fastbp.support.recent import Recent
 from fastbp.training.datasets import Dataset, Examples
-from fastbp.training.loss import Loss
 from fastbp.training.metrics import Tally
+from fastbp.training.objective import Objective
+from fastbp.training.optimizer_state import OptimizerState
 from fastbp.training.optimizers import Optimizer
 from fastbp.training.python_loss import PythonLoss, RunContext
 
-NO_UPDATE = None, array.array("d")
+NO_UPDATE = None, array.array("d"), False
+Outputs = Sequence[np.ndarray]
+
+
+class Step(NamedTuple):
+    program: Program
+    found: Found | None  # in training
+
+
+def _ask_rate(optimizer: Optimizer, state: OptimizerState, pauses: Pauses, context: RunContext, step: int) -> None:
+    context.rates[step] = optimizer.rate(state, pauses)
 
 
 class Steps:
-    """Steps of one network under one loss. Without an optimizer they only evaluate."""
+    """Steps of one network under one objective. Without an optimizer they only evaluate."""
 
     shows_progress = True
 
-    def __init__(self, net: Network, loss: Loss, optimizer: Optimizer | None) -> None:
-        self.net, self.loss, self.optimizer = net, loss, optimizer
-        self._programs, self._pace = Recent(16), Pace(net.engine)
+    def __init__(self, net: Network, objective: Objective, optimizer: Optimizer | None) -> None:
+        self.net = net
+        self.objective = objective
+        self.optimizer = optimizer
+        self._programs = Recent(KEPT_PROGRAMS)
+        self._pace = Pace(net.engine)
+        self.losses = array.array("d")  # of the latest run, which fills them in as it goes
 
-    def _build(self, examples: Examples, batch: int, keeps_outputs: bool) -> Program:
-        model, plan = self.net.engine.model, self.net.engine.plan(batch)
-        tracer = Tracer(plan, model, training=self.optimizer is not None)
-        output, backward = tracer.network(examples.x.in_place_type)
-        if keeps_outputs:
-            write_batch(plan, "outputs", output)
-        delta = self.loss.trace(plan, output, examples.targets.form)
-        if self.optimizer:
-            backward(delta, None)
-            self.loss.trace_penalty(plan, model)
-            job = model.trainable, reference(model.gradients)
-            self.optimizer.trace(plan, self.net, *job, guard_gradients(plan, model, *job))
-            tracer.commit()
-        return Program(plan)
+    def _build(self, examples: Examples, batch: int, keeps_outputs: bool, asks_rates: bool) -> Step:
+        engine, optimizer = self.net.engine, self.optimizer
+        gradients = reference(engine.arrays.gradients)
+        with NetworkJob(engine, examples.inputs, batch) as job:
+            if optimizer and asks_rates:
+                job.plan.python(partial(_ask_rate, optimizer, optimizer.state(self.net), engine.pauses))
+            outputs = job.network(is_training=optimizer is not None, may_borrow=examples.order is None)
+            if keeps_outputs:
+                job.deliver_outputs(outputs)
+            seeds = self.objective.add_to(job, examples.inputs.model, outputs, examples.forms, optimizer is not None)
+            if not optimizer:
+                return Step(Program(job.lower()), None)
+            found, _ = job.backward(seeds, gradients, {})
+            job.commit_statistics()
+        if found.trainable and not found.reached:
+            raise ValueError("the loss depends on no weight that may learn, so training would do nothing")
+        plan = job.lower()
+        self.objective.heads[0].loss.add_penalty(plan, engine.arrays, found.reached)
+        norm = guard_gradients(plan, engine.arrays, found.reached, gradients)
+        optimizer.add_update(plan, self.net, found.reached, gradients, norm)
+        return Step(Program(plan), found)
 
-    def program(
+    def prepared(
         self, examples: Examples, batch: int, steps: int = 1, keeps_outputs: bool = False
-    ) -> tuple[Program, array.array]:
-        """The program for these examples, and the learning rates of its next steps."""
+    ) -> tuple[Step, array.array]:
+        """The step for these examples, and the learning rates of the next few."""
         engine = self.net.engine
-        update, rates = self.optimizer.prepare(self.net, engine.model.trainable, steps) if self.optimizer else NO_UPDATE
-        data = examples.x.in_place_type, examples.targets.form
-        key = batch, engine.parts(batch), data, keeps_outputs, engine.model.frozen, update
-        return self._programs.get(key, lambda: self._build(examples, batch, keeps_outputs)), rates
+        update, rates, asks_rates = NO_UPDATE
+        if self.optimizer:
+            # A user's schedule may look at the network, so each step of a run asks it when its turn has come.
+            asks_rates = steps > 1 and self.optimizer.has_own_schedule
+            update, rates = self.optimizer.prepare(self.net, engine.trainable, 0 if asks_rates else steps)
+            if asks_rates:
+                rates = array.array("d", [0]) * steps
+        data = examples.inputs.source_types, examples.order is None, examples.forms
+        key = (
+            engine.plan_key(examples.inputs.model, batch),
+            data,
+            self.objective.weights,
+            keeps_outputs,
+            asks_rates,
+            update,
+        )
+        return self._programs.get(key, lambda: self._build(examples, batch, keeps_outputs, asks_rates)), rates
 
     def run(
         self,
@@ -65,59 +104,94 @@ class Steps:
         start: int,
         batch: int,
         steps: int,
-        outputs: np.ndarray | None = None,
+        outputs: Outputs = (),
         ticks: Mapping[Segment, np.ndarray] | None = None,
     ) -> array.array:
-        """Takes `steps` steps from row `start` on. Returns the mean loss and the total weight of each, in turn."""
-        engine, dtype = self.net.engine, self.net.engine.model.dtype
-        stretch, losses = Stretch(start, batch * steps, examples.order), array.array("d", (0, 0)) * steps
-        inputs = {"losses": losses.buffer_info()[0], "outputs": 0 if outputs is None else address(outputs)}
-        _alive = examples.x.supply(inputs, "x", stretch, dtype), examples.targets.supply(inputs, stretch, dtype)
-        context = isinstance(self.loss, PythonLoss) and RunContext(examples.targets.y.take(stretch.rows), losses)
+        """Takes `steps` steps from row `start` on. Returns the mean loss and the total weight of each head of each."""
+        engine, heads = self.net.engine, self.objective.heads
+        stretch = Stretch(start, batch * steps, examples.order)
+        losses = array.array("d", (0, 0)) * (steps * len(heads))
+        pointers = {"losses": losses.buffer_info()[0]}
+        point_at(pointers, "output", outputs)
+        alive, for_python = [supply(pointers, engine, examples.inputs, stretch)], {}
+        for slot, (head, targets) in enumerate(zip(heads, examples.targets, strict=True)):
+            alive.append(targets.supply(pointers, slot, stretch, engine.arrays.dtype))
+            if isinstance(head.loss, PythonLoss):
+                for_python[slot] = [rows.take(stretch.rows) for rows in targets.arrays]
         with engine.lock:
-            program, rates = self.program(examples, batch, steps, outputs is not None)
-            inputs["rates"] = rates.buffer_info()[0]
+            (program, found), rates = self.prepared(examples, batch, steps, bool(outputs))
+            pointers["rates"] = rates.buffer_info()[0]
             if self.optimizer:
                 engine.begin_step()
+                self.losses = losses
+                engine.columns.update(examples.columns | engine.columns)
+            workspace = Workspace() if engine.pauses.current else engine.workspace
             try:
-                program.run(engine.workspace, inputs, steps=steps, context=context, ticks=ticks)
+                program.run(
+                    workspace, batch, pointers, steps=steps, context=RunContext(for_python, losses, rates), ticks=ticks
+                )
             except Stopped as stop:
                 failed = Stretch(start + stop.step * batch, batch, examples.order)
-                raise FloatingPointError(self._diagnosis(stop, examples, failed)) from None
+                raise stop.kind(self._diagnosis(stop, found, examples, failed)) from None
             if self.optimizer:
-                engine.end_step()
+                engine.found = found
         return losses
 
     def step(self, x: Any, y: Any, sample_weight: Any) -> float:
-        examples = Examples.checked(self.net, self.loss, x, y, sample_weight)
-        return self.run(examples, 0, examples.size, 1)[0]
+        examples = Examples.checked(self.net, self.objective, x, y, sample_weight)
+        return self.objective.total(self.run(examples, 0, examples.size, 1)[::2])
 
     def agree_on(self, results: dict[str, float]) -> dict[str, float]:
         """An epoch's results, as every process that takes part must see them."""
         return results
 
-    def _diagnosis(self, stop: Stopped, examples: Examples, batch: Stretch) -> str:
-        model = self.net.engine.model
-        message = explain(stop, model, model.gradients)
+    def _diagnosis(self, stop: Stopped, found: Found | None, examples: Examples, batch: Stretch) -> str:
+        arrays = self.net.engine.arrays
+        message = explain(stop, arrays, arrays.gradients, found.reached if found else ())
         if self.optimizer:
-            message += f" at step {self.optimizer.state(self.net).steps[0] + 1}, which was not taken"
-        for source in (examples.x, examples.targets.y):
+            message += f" at step {self.taken + 1}, which was not taken"
+        if stop.kind is not FloatingPointError:
+            return message
+        for source in examples.arrays:
             if len(bad := np.nonzero(~np.isfinite(source.take(batch.rows)))[0]):
                 row = batch.start + bad[0] if batch.order is None else batch.order[batch.start + bad[0]]
                 return f"{message}: row {row} of {source.name} holds NaN or infinity"
         return f"{message}: the data is finite, so check its scale, or lower the learning rate"
 
-    def sweep(self, data: Dataset, batch_size: int, tally: Tally, advance: Callable[[int], object]) -> None:
-        """One pass. Arrays are cut into batches, and an iterable's batches are trained on as they come."""
-        net = self.net
+    def sweep(self, data: Dataset, batch_size: int | None, tally: Tally, advance: Callable[[int], object]) -> None:
+        """One pass. Arrays are cut into batches, and an iterable's batches are trained on as they come.
+
+        On arrays it starts after the rows that `tally` has counted. However it ends, `tally` has every step taken.
+        """
         for examples in [data] if isinstance(data, Examples) else data:
-            batch = batch_size if examples is data or not self.optimizer else examples.size
-            copied = [rows for rows in (examples.x, examples.targets.y) if rows.in_place_type is None]
-            held = sum(math.prod(rows.shape[1:]) for rows in copied) + math.prod(net.output_shape)
-            for start, size, steps in self._pace.runs(examples.size, batch, held):
-                outputs = np.empty((size * steps, *net.output_shape), net.dtype) if tally.metrics else None
-                tally.add_losses(self.run(examples, start, size, steps, outputs))
-                if outputs is not None:
-                    rows = Stretch(start, len(outputs), examples.order).rows
-                    tally.add_outputs(outputs, examples.targets.y.take(rows))
+            examples.check_columns(self.net.columns)  # the network may have learned them since they were checked
+            model = examples.inputs.model
+            batch = (batch_size or model.inference_rows) if examples is data or not self.optimizer else examples.size
+            copied = sum(rows.row_size for rows in examples.arrays if rows.in_place_type is None)
+            held = copied + sum(map(math.prod, model.output_shapes))
+            first_row = tally.rows if examples is data else 0
+            for start, size, steps in self._pace.runs(model, examples.size, batch, held, first_row):
+                self._tallied_run(examples, start, size, steps, tally)
                 advance(steps)
+
+    @property
+    def taken(self) -> int:
+        """The optimizer's count of steps, which compiled code advances together with the weights."""
+        return self.optimizer.state(self.net).steps if self.optimizer else 0
+
+    def new_outputs(self, examples: Examples, rows: int) -> Outputs:
+        return [np.empty((rows, *shape), self.net.dtype) for shape in examples.inputs.model.output_shapes]
+
+    def _tallied_run(self, examples: Examples, start: int, batch: int, steps: int, tally: Tally) -> None:
+        outputs = self.new_outputs(examples, batch * steps) if tally.needs_outputs else ()
+        sums_before = tally.sums
+        taken_before = self.taken
+        try:
+            tally.add_losses(self.run(examples, start, batch, steps, outputs))
+            tally.add_rows(examples, start, batch * steps, outputs)
+        except BaseException:  # it may have come before, amid or after the steps, or amid the counting
+            tally.sums = sums_before
+            if done := min(self.taken - taken_before, steps):
+                tally.add_losses(self.losses[: 2 * done * len(self.objective.heads)])
+                tally.add_rows(examples, start, batch * done, outputs)
+            raise

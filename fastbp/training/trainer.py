@@ -1,100 +1,102 @@
-"""A network, a loss and an optimizer, and the loop over epochs."""
+"""A network, a loss and an optimizer, with the checks on what users ask of them."""
 
 import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from typing import Any, ClassVar
+from functools import partial
+from types import MappingProxyType
+from typing import Any
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from fastbp import files, parts
-from fastbp.checks import whole_number
-from fastbp.layers.activations import Sigmoid, Softmax
-from fastbp.layers.dropout import Dropout
-from fastbp.layers.structure import Flatten
-from fastbp.network import Network
+from fastbp.network import Network, files, processes
+from fastbp.support.checks import whole_number
+from fastbp.support.components import Describer, rebuild
+from fastbp.support.pickles import Pickled
+from fastbp.training.bookmark import Bookmark
 from fastbp.training.datasets import Dataset, Examples, dataset, validation_dataset
+from fastbp.training.fitting import SPLIT, Fit, random_stream
 from fastbp.training.history import EarlyStopping, History
-from fastbp.training.loss import Loss
-from fastbp.training.metrics import Metric, Metrics, Tally, named_metrics
+from fastbp.training.metrics import HeadMetrics, Metrics, Sums, Tally, head_metrics, result_names, with_accuracy
+from fastbp.training.objective import Objective
 from fastbp.training.optimizers import Optimizer
-from fastbp.training.progress import ProgressBar
-from fastbp.training.python_loss import LossFunction, PythonLoss
 from fastbp.training.repeat import RepeatingSteps
-from fastbp.training.schedules import ReduceLROnPlateau
 from fastbp.training.steps import Steps
+from fastbp.training.tensor_loss import Loss
 
-SHUFFLE, SPLIT = range(2)  # streams of random numbers, drawn from the network's seed
 
+class Trainer(Pickled):
+    """Trains `net`. The loss is one of fastbp's, a `Loss`, or any function `(output, y) -> (value, grad_output)`.
 
-class Trainer:
-    """Trains `net`. The loss is one of fastbp's, or any function `(output, y) -> (value, grad_output)`."""
+    For a network with a dict or tuple of outputs, it may be a dict or tuple of losses. Their sum is minimised, each
+    times its entry in `loss_weights`, or 1.
+    """
 
-    new_steps: ClassVar[Any] = RepeatingSteps  # under MPI, steps that the ranks share
-
-    def __init__(self, net: Network, loss: Loss | LossFunction, optimizer: Optimizer) -> None:
+    def __init__(self, net: Network, loss: Any, optimizer: Optimizer, loss_weights: Any = None) -> None:
         if not isinstance(net, Network):
             raise ValueError(f"net must be a Network, got {net!r}")
-        if not callable(loss) or isinstance(loss, type):
-            raise ValueError(f"loss must be a loss such as CrossEntropy(), or a function, got {loss!r}")
+        self._loss = _unchangeable(loss)
+        self._loss_weights = _unchangeable(loss_weights)
+        self._objective = Objective(net.engine.model, self._loss, loss_weights)
         if not isinstance(optimizer, Optimizer):
             raise ValueError(f"optimizer must be an optimizer such as Adam(), got {optimizer!r}")
-        traced = loss if isinstance(loss, Loss) else PythonLoss(loss)
-        last = next((layer for layer in reversed(net.layers) if not isinstance(layer, Flatten | Dropout)), None)
-        if traced.takes_logits and isinstance(last, Softmax | Sigmoid):
-            raise ValueError(f"{type(loss).__name__} takes logits: remove the network's final {type(last).__name__}")
-        self._loss, self._optimizer = loss, optimizer
-        self.training_steps: Steps = self.new_steps(net, traced, optimizer)
-        self._evaluation_steps = Steps(net, traced, None)
+        self._optimizer = optimizer
+        self.training_steps = self._new_steps(net)
+        self._evaluation_steps = Steps(net, self._objective, None)
         self.epochs = 0  # completed, over all calls of fit
+        self.history = History()  # of the latest fit, however that ended
+        self.bookmark: Bookmark | None = None  # in an epoch that was cut short
+
+    def _new_steps(self, net: Network) -> Steps:
+        job = net, self._objective, self._optimizer
+        return processes.current().shared_steps(*job) or RepeatingSteps(*job)
 
     @property
     def net(self) -> Network:
         return self.training_steps.net
 
     @property
-    def loss(self) -> Loss | LossFunction:
+    def loss(self) -> Any:
         return self._loss
+
+    @property
+    def loss_weights(self) -> Any:
+        return self._loss_weights
+
+    @loss_weights.setter
+    def loss_weights(self, weights: Any) -> None:
+        with self.net.engine.lock:
+            self._objective.weigh(weights)
+            self._loss_weights = _unchangeable(weights)
 
     @property
     def optimizer(self) -> Optimizer:
         return self._optimizer
 
-    def step(self, x: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+    def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
         """One update. Returns the mean loss before it."""
         return self.training_steps.step(x, y, sample_weight)
 
-    def evaluate(
-        self, x: Any, y: ArrayLike | None = None, sample_weight: ArrayLike | None = None, metrics: Metrics = ()
-    ) -> dict[str, float]:
+    def evaluate(self, x: Any, y: Any = None, sample_weight: Any = None, metrics: Metrics = ()) -> dict[str, float]:
         """The loss in inference mode, the accuracy under a classification loss, and any other metrics."""
-        return self._evaluate(dataset(self.net, self.training_steps.loss, x, y, sample_weight), named_metrics(metrics))
+        data = dataset(self.net, self._objective, x, y, sample_weight)
+        return self._evaluate(data, head_metrics(self._objective, metrics))
 
-    def _with_accuracy(self, metrics: dict[str, Metric]) -> dict[str, Metric]:
-        return {"accuracy": "accuracy", **metrics} if self.training_steps.loss.takes_logits else metrics
-
-    def _evaluate(self, data: Dataset, metrics: dict[str, Metric]) -> dict[str, float]:
-        tally = Tally(self.training_steps.loss, self._with_accuracy(metrics))
-        self._evaluation_steps.sweep(data, self.net.engine.inference_rows, tally, lambda _: None)
+    def _evaluate(self, data: Dataset, metrics: HeadMetrics) -> dict[str, float]:
+        tally = Tally(self._objective, with_accuracy(self._objective, metrics))
+        self._evaluation_steps.sweep(data, None, tally, lambda _: None)
         return tally.results()
-
-    def _rng(self, *stream: int) -> np.random.Generator:
-        return np.random.default_rng([self.net.engine.model.random_state[0], *stream])
 
     def fit(
         self,
         x: Any,
-        y: ArrayLike | None = None,
+        y: Any = None,
         epochs: int = 1,
         batch_size: int = 128,
         shuffle: bool = True,
         validation: Any = None,
         progress: bool = True,
         *,
-        sample_weight: ArrayLike | None = None,
+        sample_weight: Any = None,
         metrics: Metrics = (),
         early_stopping: int | EarlyStopping | None = None,
         callback: Callable[["Trainer", History], object] | None = None,
@@ -104,90 +106,113 @@ class Trainer:
         `validation` is (x, y), an iterable of batches, or a fraction of the rows, which is the same in every call.
         `early_stopping` is a patience or an `EarlyStopping`; the best epoch's weights are restored at the end.
         `callback(trainer, history)` runs after each epoch, and stops the training by returning True.
+
+        If it is cut short, `trainer.history` has the epochs so far. Early stopping still restores the best weights.
+        Otherwise the next `fit` on the same arrays goes on at the next batch, and counts that epoch as its first.
         """
         epochs = whole_number(epochs, "epochs", 0, math.inf)
         batch_size = whole_number(batch_size, "batch_size", most=math.inf)
-        named, loss = named_metrics(metrics), self.training_steps.loss
-        data = dataset(self.net, loss, x, y, sample_weight, passes=epochs)
+        objective = self._objective
+        named = head_metrics(objective, metrics)
+        data = dataset(self.net, objective, x, y, sample_weight, passes=epochs)
         held_out: Dataset | None = None
         if isinstance(validation, numbers.Real):
             if not isinstance(data, Examples):
                 raise ValueError("a validation fraction needs arrays: with batches, pass the validation data itself")
-            data, held_out = data.split(float(validation), self._rng(SPLIT))
+            data, held_out = data.split(float(validation), random_stream(self.net, SPLIT))
         elif validation is not None:
-            held_out = validation_dataset(self.net, loss, validation, epochs)
-        validated = ["loss", *self._with_accuracy(named)] if held_out is not None else []
-        history = History({name: [] for name in ["loss", *named, *(f"val_{name}" for name in validated)]})
-        stopping, best = _stopping_rule(early_stopping, history), None
+            held_out = validation_dataset(self.net, objective, validation, data, epochs)
+        validated = result_names(objective, with_accuracy(objective, named)) if held_out is not None else []
+        history = History(
+            {name: [] for name in [*result_names(objective, named), *(f"val_{name}" for name in validated)]}
+        )
+        stopping = _stopping_rule(early_stopping, history)
         if callback is not None and not callable(callback):
             raise ValueError(f"callback must be a function (trainer, history), got {callback!r}")
 
-        for epoch in range(epochs):
-            title = f"epoch {epoch + 1}/{epochs}" if progress and self.training_steps.shows_progress else None
-            for name, value in self._epoch(data, held_out, batch_size, shuffle, named, title).items():
-                history[name].append(value)
-            if isinstance(self.optimizer.schedule, ReduceLROnPlateau):
-                self.optimizer.schedule.observe(history.get("val_loss", history["loss"])[-1])
-            history.best_epoch, has_stalled = stopping.progress(history) if stopping else (None, False)
-            best = self.net.state_dict() if history.best_epoch == epoch else best
-            answer = callback and callback(self, history)
-            if has_stalled or (isinstance(answer, bool | np.bool_) and answer):
-                break
-        if best is not None:
-            self.net.load_state_dict(best)
+        validate = None if held_out is None else partial(self._evaluate, held_out, named)
+        shows_progress = progress and self.training_steps.shows_progress
+        Fit(self, data, epochs, batch_size, shuffle, shows_progress, named, validate, stopping, callback, history).run()
         return history
 
-    def _epoch(
-        self,
-        data: Dataset,
-        held_out: Dataset | None,
-        batch_size: int,
-        shuffle: bool,
-        metrics: dict[str, Metric],
-        title: str | None,
-    ) -> dict[str, float]:
-        tally, total = Tally(self.training_steps.loss, metrics), None
-        if isinstance(data, Examples):
-            data = data.shuffled(self._rng(SHUFFLE, self.epochs)) if shuffle else data
-            total = math.ceil(data.size / batch_size)
-        with ProgressBar(desc=title, total=total, unit="step", miniters=1) if title else nullcontext() as bar:
+    def _prepare_losses(self) -> None:
+        for head in self._objective.heads:
+            if isinstance(head.loss, Loss):
+                head.loss.prepare_to_save(self._objective.layout(head, self.net.engine.model))
 
-            def advance(steps: int) -> None:
-                if bar is not None:
-                    bar.set_postfix(loss=f"{tally.loss:.4g}", refresh=False)
-                    bar.update(steps)
-
-            self.training_steps.sweep(data, batch_size, tally, advance)
-            self.epochs += 1
-            results = tally.results()
-            if held_out is not None:
-                results |= {f"val_{name}": value for name, value in self._evaluate(held_out, metrics).items()}
-            if bar is not None:
-                bar.set_postfix({name: f"{value:.4g}" for name, value in results.items()}, refresh=False)
-        return self.training_steps.agree_on(results)
+    def _by_output(self) -> tuple[Any, list[float | None] | None]:
+        """The loss, or else a list of the losses and one of their weights, with an entry for each output."""
+        if self._objective.heads[0].key is None:
+            return self.loss, None
+        structure = self.net.engine.model.output_structure
+        weights = {head.key: head.weight for head in self._objective.heads}
+        return structure.split(self.loss, "loss", needs_all=False), [*map(weights.get, structure.keys or ())]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the network, the optimizer, its schedule and the random state to one safetensors file."""
+        """Writes the network, the optimizer, its schedule, the random state and the history to one safetensors file."""
+        self._prepare_losses()
         with self.net.engine.lock:
             description, arrays = self.net.to_record()
-            description["optimizer state"], moments = self.optimizer.state(self.net).to_record(self.net.engine.model)
-        loss, optimizer = parts.describe((self.loss, self.optimizer))
-        description["trainer"] = {"loss": loss, "optimizer": optimizer, "epochs": self.epochs}
-        self.net.write_file(path, description, arrays | moments)
+            description["optimizer state"], moments = self.optimizer.state(self.net).to_record(self.net.engine.arrays)
+        loss, weights, optimizer = Describer().plain((*self._by_output(), self.optimizer))
+        description["trainer"] = {"loss": loss, "loss_weights": weights, "optimizer": optimizer, "epochs": self.epochs}
+        description["history"], curves = self.history.to_record()
+        arrays |= moments | curves
+        if bookmark := self.bookmark:
+            description["bookmark"], outputs = bookmark.to_record()
+            arrays |= outputs
+        processes.current().write_file(path, description, arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], custom: Mapping[str, Any] | None = None) -> "Trainer":
         """Resumes from `save`. `custom` supplies your own layers, loss or schedule by name."""
         with files.read(path) as record:
-            saved = record.section("trainer", loss=dict, optimizer=dict, epochs=int)
+            saved = record.section("trainer", loss=dict | list, loss_weights=list | None, optimizer=dict, epochs=int)
             net = Network.from_record(record, custom)
-            trainer = cls(net, *parts.rebuild([saved["loss"], saved["optimizer"]], custom or {}))
+            structure = net.engine.model.output_structure
+            loss, optimizer = rebuild([saved["loss"], saved["optimizer"]], custom or {})
+            weights = saved.get("loss_weights")
+            if isinstance(loss, tuple) and structure.keys:
+                loss, weights = (_without_none(structure.join(each)) for each in (loss, weights or ()))
+            trainer = cls(net, loss, optimizer) if weights is None else cls(net, loss, optimizer, weights)
             trainer.epochs = whole_number(saved["epochs"], "epochs", 0, 2**62)
-            trainer.optimizer.state(net).restore(net.engine.model, record)
+            trainer.optimizer.state(net).restore(net.engine.arrays, record)
+            if "history" in record.description:  # the first files have none
+                trainer.history = History.from_record(record)
+            if "bookmark" in record.description:
+                trainer.bookmark = Bookmark.from_record(record, len(trainer._objective.heads), structure.size)
         return trainer
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.net, self.loss, self.optimizer), {"epochs": self.epochs}
+    def _pickled_state(self) -> dict[str, Any]:
+        self._prepare_losses()
+        loss, weights = (dict(each) if isinstance(each, Mapping) else each for each in (self.loss, self.loss_weights))
+        parts = {"net": self.net, "loss": loss, "optimizer": self.optimizer, "loss_weights": weights}
+        bookmark = self.bookmark and (self.bookmark.job, [*map(tuple, self.bookmark.sums)], self.bookmark.outputs)
+        return {"parts": parts, "epochs": self.epochs, "history": self.history, "bookmark": bookmark}
+
+    def _restore_pickled(self, state: dict[str, Any]) -> None:
+        """In format 1, the trainer has been built already, and its bookmark has one head and one output."""
+        is_format_1 = "parts" not in state
+        if not is_format_1:
+            Trainer.__init__(self, **state["parts"])
+        self.epochs = state["epochs"]
+        self.history = state.get("history", self.history)
+        if state.get("bookmark"):
+            job, sums, outputs = state["bookmark"]
+            if is_format_1:
+                sums, outputs = [sums], [] if outputs is None else [outputs]
+            self.bookmark = Bookmark(job, tuple(Sums(*each) for each in sums), outputs)
+
+
+def _unchangeable(members: Any) -> Any:
+    """A change in place would have no effect, so it must fail."""
+    if isinstance(members, Mapping):
+        return MappingProxyType(dict(members))
+    return tuple(members) if isinstance(members, list) else members
+
+
+def _without_none(members: Any) -> Any:
+    return {key: value for key, value in members.items() if value is not None} if isinstance(members, dict) else members
 
 
 def _stopping_rule(rule: int | EarlyStopping | None, history: History) -> EarlyStopping | None:

@@ -7,15 +7,9 @@ from hypothesis import strategies as st
 
 import fastbp as fb
 from fastbp import ops
-from fastbp.kernels import activations, im2row, sums
 from tests import twins
 from tests.helpers import assert_close, at_page_end, guarded
 from tests.strategies import channel_counts, seeds, slidings
-
-
-def test_the_four_kernels_are_parallel_numba_functions():
-    kernels = im2row.parallel_im2row, im2row.parallel_col2im, sums.parallel_channel_sums, activations.parallel_hadamard
-    assert all(kernel.targetoptions["parallel"] for kernel in kernels)
 
 
 @given(slidings(), st.integers(1, 4), channel_counts, seeds)

@@ -10,9 +10,10 @@ from fastbp import ops
 from fastbp.kernels import matmul
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.program import Program
+from fastbp.runtime.sizing import Sizing
 from fastbp.runtime.workspace import Workspace
 from fastbp.simd.cpu import CPU
-from fastbp.simd.values import Shape
+from fastbp.simd.values import TileShape
 from tests import twins
 from tests.helpers import assert_close, at_page_end, guarded, kernels_of
 from tests.strategies import channel_counts, seeds, slidings
@@ -25,13 +26,17 @@ def normal(rng, dtype, *shape):
 @pytest.mark.parametrize("tile", CPU.tiles, ids=str)
 def test_the_micro_kernel_on_every_partial_tile(rng, dtype, tile):
 
-    shape, depth, stride = Shape(*tile, CPU.lanes(dtype)), 11, 131
+    shape, depth, stride = TileShape(*tile, CPU.lanes(dtype)), 11, 131
     a, b, bias = (rng.standard_normal(size).astype(dtype) for size in [(20, stride), (depth + 1, stride), stride])
     cases = [(rows, columns) for rows in range(1, shape.rows + 2) for columns in range(1, shape.width + 2)]
-    results, plan, offsets = np.ones((len(cases), 12, stride), dtype), Plan(1, dtype, 1), np.arange(20) * stride
+    results, plan, offsets = (
+        np.ones((len(cases), 12, stride), dtype),
+        Plan(Sizing.exactly(1, 1), dtype),
+        np.arange(20) * stride,
+    )
     block = plan.split(1)
     for c, (rows, columns) in zip(results, cases, strict=True):
-        left, sizes = matmul.Left(a, offsets, np.arange(depth)), matmul.Sizes(1, rows, columns, depth, 4, shape.width)
+        left, sizes = matmul.Left(a, offsets, np.arange(depth)), matmul.Extents(1, rows, columns, depth, 4, shape.width)
         block.call(
             matmul.multiply,
             shape,
@@ -41,7 +46,7 @@ def test_the_micro_kernel_on_every_partial_tile(rng, dtype, tile):
             sizes,
             matmul.Finish(bias),
         )
-    Program(plan).run(Workspace(), {})
+    Program(plan).run(Workspace(), 1, {})
     for c, (rows, columns) in zip(results, cases, strict=True):
         truth = a[:rows, :depth].astype(float) @ b[:depth, :columns] + bias[:columns] + 1
         assert_close(c[:rows, :columns], truth, floor=1)
@@ -136,7 +141,7 @@ WINOGRAD = [
 def test_winograd(rng, dtype, x_shape, kernel, filters, padding, threads):
     fb.set_num_threads(threads)
     assert "winograd" in {
-        call[2] for call in kernels_of([fb.Conv2d(filters, kernel, 1, padding)], x_shape[1:], x_shape[0])
+        call[2] for call in kernels_of([fb.Conv2d(filters, kernel, stride=1, padding=padding)], x_shape[1:], x_shape[0])
     }
     check_convolution(rng, dtype, x_shape, kernel, filters, padding=[(padding, padding)] * 2)
 
@@ -160,7 +165,7 @@ def test_strided_convolution_with_large_filters(rng, dtype, threads):
 )
 def test_strided_winograd(rng, dtype, x_shape, kernel, filters, stride, padding, threads):
     fb.set_num_threads(threads)
-    calls = kernels_of([fb.Conv2d(filters, kernel, stride, padding)], x_shape[1:], x_shape[0])
+    calls = kernels_of([fb.Conv2d(filters, kernel, stride=stride, padding=padding)], x_shape[1:], x_shape[0])
     assert {"forward", "backward"} <= {call[1] for call in calls if call[2] == "winograd"}
     check_convolution(rng, dtype, x_shape, kernel, filters, stride=(stride, stride), padding=[(padding, padding)] * 2)
 

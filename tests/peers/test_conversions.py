@@ -1,8 +1,11 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
 import fastbp as fb
-from tests.helpers import assert_close, assert_same_state
+from tests.helpers import ROOT, assert_close, assert_same_state
 from tests.networks import IMAGE, LAYERS, NETWORKS
 
 torch, onnxruntime = pytest.importorskip("torch"), pytest.importorskip("onnxruntime")
@@ -19,9 +22,10 @@ UNEVEN = [
     fb.MaxPool2d(2, 1, 2, dilation=3),
     fb.AvgPool2d(4, 2, "same"),
     fb.AvgPool2d(3, 2, ((2, 0), (0, 1))),
-    fb.ConvTranspose2d(3, 3, 2, "same"),
-    fb.ConvTranspose2d(3, 1, 3, "same"),
-    fb.ConvTranspose2d(3, 4, 1, ((0, 2), (3, 1))),
+    fb.ConvTranspose2d(3, 3, stride=2, padding="same"),
+    fb.ConvTranspose2d(3, 1, stride=3, padding="same"),
+    fb.ConvTranspose2d(3, 4, padding=((0, 2), (3, 1))),
+    fb.ConvTranspose2d(3, 3, dilation=3, output_padding=2),
 ]
 CASES = [*(([layer], shape) for layer, shape in LAYERS), *(([layer], IMAGE) for layer in UNEVEN), *NETWORKS.values()]
 
@@ -43,6 +47,67 @@ def test_to_torch_and_onnx_agree_with_predict(rng, tmp_path, layers, shape):
         x = rng.standard_normal((batch, *shape), np.float32)
         assert_close(module(torch.tensor(x).double().movedim(-1, 1)).movedim(1, -1).detach(), net.predict(x))
         assert_close(session.run(["output"], {"input": x})[0], net.predict(x))
+
+
+def random_sliding_layer(rng):
+    def sizes(least, most):
+        return tuple(rng.integers(least, most + 1, 2).tolist())
+
+    padding = ["same", 0, (sizes(0, 3), sizes(0, 3))][rng.integers(3)]
+    sliding = {"kernel_size": sizes(1, 4), "stride": sizes(1, 3), "padding": padding}
+    match rng.integers(5):
+        case 0:
+            return fb.Conv2d(4, **sliding, dilation=sizes(1, 3), groups=2)
+        case 1:
+            return fb.MaxPool2d(**sliding, dilation=sizes(1, 2), ceil_mode=bool(rng.integers(2)))
+        case 2:
+            return fb.AvgPool2d(**sliding, ceil_mode=bool(rng.integers(2)), count_include_pad=bool(rng.integers(2)))
+    return fb.ConvTranspose2d(4, **sliding, dilation=sizes(1, 5), output_padding=sizes(0, 3))
+
+
+def test_onnx_runtime_runs_every_geometry(rng, tmp_path):
+    tried = 0
+    while tried < 300:
+        try:
+            net = fb.Network([random_sliding_layer(rng)], (*rng.integers(1, 8, 2), 2), seed=0)
+        except ValueError:
+            continue
+        tried += 1
+        x = rng.standard_normal((2, *net.input_shape), np.float32)
+        export(net, tmp_path / "net.onnx")
+        (output,) = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(None, {"input": x})
+        np.testing.assert_allclose(output, net.predict(x), atol=1e-5, err_msg=str(net.layers))  # a maximum may be −∞
+
+
+def test_weights_over_the_limit_go_in_a_file_beside_the_model(rng, tmp_path, monkeypatch):
+    monkeypatch.setattr("fastbp.onnx.files.MAX_INLINE_BYTES", 1000)
+    layers = [fb.Conv2d(8, 3), fb.BatchNorm(), fb.Upsample(2), fb.Flatten(), fb.Dense(50)]
+    (tmp_path / "here").mkdir()
+    for _ in range(2):  # the second export replaces the first
+        net = used(layers, (6, 6, 2), np.float32, rng)
+        export(net, tmp_path / "here/net.onnx")
+    path = (tmp_path / "here").rename(tmp_path / "there") / "net.onnx"
+    assert sorted(file.name for file in path.parent.iterdir()) == ["net.onnx", "net.onnx.data"]
+    assert path.stat().st_size < 2000
+    assert path.with_name("net.onnx.data").stat().st_size == 4 * (3 * 3 * 2 * 8 + 8 * 8 * 8 * 50)
+    onnx.checker.check_model(path, full_check=True)
+    x = rng.standard_normal((3, 6, 6, 2), np.float32)
+    assert_close(onnxruntime.InferenceSession(path).run(None, {"input": x})[0], net.predict(x))
+
+
+@pytest.mark.huge
+def test_a_model_over_2_gb_runs(rng, tmp_path):
+    net = fb.Network([fb.Dense(12_000), fb.Tanh()] * 4, 12_000, seed=0)
+    export(net, tmp_path / "net.onnx")
+    assert (tmp_path / "net.onnx.data").stat().st_size > 2**31
+    x = rng.standard_normal((2, 12_000), np.float32)
+    assert_close(onnxruntime.InferenceSession(tmp_path / "net.onnx").run(None, {"input": x})[0], net.predict(x))
+
+
+def test_an_export_does_not_replace_a_read_only_file(tmp_path):
+    (tmp_path / "net.onnx").touch(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        export(fb.Network([fb.Dense(2)], 3), tmp_path / "net.onnx")
 
 
 def test_own_layers_are_named_when_they_cannot_go_out(tmp_path):
@@ -88,3 +153,18 @@ def test_a_pretrained_resnet18_gives_pytorchs_logits(rng):
         logits, compiled = model(x), torch.compile(model, backend="fastbp")(x)
     np.testing.assert_allclose(from_torch(model, x).predict(x.movedim(1, -1)), logits, rtol=0, atol=1e-4)
     np.testing.assert_allclose(compiled, logits, rtol=0, atol=1e-4)
+
+
+def test_a_module_that_the_first_release_converted_and_pickled_still_runs():
+    """The pickle holds the module, an input, and the output that it gave then."""
+    module, x, y = pickle.loads((ROOT / "tests/saved/converted.pickle").read_bytes())
+    torch.testing.assert_close(module(x), y)
+
+
+def test_a_converted_module_survives_pickle_and_deepcopy():
+    net = fb.Network(lambda t: fb.Dense(2)(t[:, ::-1]) * fb.Parameter([1.0, 2.0]) + [3, 4], 3)
+    module, x = fb.torch.to_torch(net), torch.randn(5, 3)
+    for other in (pickle.loads(pickle.dumps(module)), copy.deepcopy(module)):
+        torch.testing.assert_close(other(x), module(x))
+        other.double()
+        torch.testing.assert_close(other(x.double()).float(), module(x))

@@ -137,7 +137,7 @@ def test_sizes_that_vary_stay_on_fastbp():
         x = torch.randn(shape, dtype=torch.float64)
         agree(run(x), model(x))
     torch.compiler.reset()
-    assert both_gradients(model, x, dynamic=True) == ["run_on_fastbp"]
+    assert both_gradients(model, x, dynamic=True) == ["run_on_fastbp", "softmax"]
 
 
 def test_zeros_without_memory_and_lazily_negated_tensors():

@@ -16,6 +16,7 @@ class Branchy(nn.Module):
         self.body = nn.Sequential(nn.Conv2d(8, 8, 3, 2, 1, groups=2), nn.GELU(), nn.ConvTranspose2d(8, 8, 2, 2))
         self.side, self.up = nn.Conv2d(8, 4, 1), nn.Upsample(scale_factor=2, mode="bilinear")
         self.head = nn.Sequential(nn.Linear(12 * 9, 200), nn.LayerNorm(200), nn.LeakyReLU(0.2, True), nn.Linear(200, 5))
+        self.mix = nn.Linear(5, 5)
 
     def forward(self, x):
         x = self.stem(x)
@@ -24,7 +25,7 @@ class Branchy(nn.Module):
         x = F.max_pool2d(out.relu_(), 2)
         x = torch.cat([x, self.up(F.avg_pool2d(torch.tanh(self.side(x)), 2))], dim=1)
         x = F.adaptive_avg_pool2d(x, 3)
-        return self.head(self.flatten(x)).softmax(-1)
+        return self.mix(self.head(self.flatten(x)).softmax(-1))
 
     def flatten(self, x):
         return x.view(x.size(0), -1)

@@ -76,7 +76,10 @@ class TorchTwin:
                 return torch.cat(
                     [self.chain(layers, x, f"{prefix}{key}.") for key, layers in layer.branches().items()], -1
                 )
-        return self.channels_first(layer, x.movedim(-1, 1).contiguous(), w, b, prefix).movedim(1, -1)
+        y = self.channels_first(layer, x.movedim(-1, 1).contiguous(), w, b, prefix)
+        if y.requires_grad:  # PyTorch's batch norm misreads some strides of a gradient that has an axis of 1
+            y.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
+        return y.movedim(1, -1)
 
     def channels_first(self, layer, x, w, b, prefix):
         axes, options = x.ndim - 2, layer.settings()

@@ -1,0 +1,1 @@
+"""Users' arrays, tables and dicts of them, checked."""

@@ -1,0 +1,184 @@
+"""Rewrites that make a graph faster and leave its results alone. Each takes nodes and the values that must survive.
+
+A new node takes over the output values of the one that it replaces, so nothing else has to change.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+
+import numpy as np
+
+from fastbp.graph.ops.elementwise import Activate, Hadamard
+from fastbp.graph.ops.linear import Activated, Linear, LinearGradient, MatMul
+from fastbp.graph.ops.norms import NormaliseBatch, ScaleAndShift
+from fastbp.graph.ops.outside import StartSection
+from fastbp.graph.ops.shapes import Transpose, View
+from fastbp.graph.ops.windows import MaxPool
+from fastbp.graph.symbolic import Builder
+from fastbp.graph.values import Node, Value, count_readers
+
+Rewrite = Callable[[Sequence[Node], Sequence[Value]], list[Node]]
+
+
+class _Draft:
+    """The nodes so far. Each place holds a list, so that one node can give way to several, or to none."""
+
+    def __init__(self, nodes: Sequence[Node], kept: Sequence[Value]) -> None:
+        self.kept = kept
+        self.places: list[list[Node]] = []
+        self._readers = count_readers(nodes, kept)
+        self._makers: dict[Value, tuple[Node, list[Node]]] = {}
+
+    def append(self, nodes: list[Node]) -> None:
+        self.places.append([])
+        self._put(self.places[-1], nodes)
+
+    def replace(self, old: Node, *new: Node) -> None:
+        place = self._makers[old.outputs[0]][1]
+        self._put(place, [each for node in place for each in (new if node is old else [node])])
+
+    def _put(self, place: list[Node], nodes: list[Node]) -> None:
+        place[:] = nodes
+        self._makers.update((value, (node, place)) for node in nodes for value in node.outputs)
+
+    def maker(self, value: Value) -> Node | None:
+        return self._makers[value][0] if value in self._makers else None
+
+    def private_maker(self, value: Value) -> Node | None:
+        """The node whose first output this is, if there is only one reader."""
+        node = self.maker(value)
+        return node if node and node.outputs[0] is value and self._readers[value] <= 1 else None
+
+
+def _rewrite(visit: Callable[[Node, _Draft], list[Node] | None]) -> Rewrite:
+    """`visit` returns what takes a node's place, or None to keep it. It may replace earlier nodes too."""
+
+    @wraps(visit)
+    def rewrite(nodes: Sequence[Node], kept: Sequence[Value]) -> list[Node]:
+        draft = _Draft(nodes, kept)
+        for node in nodes:
+            replacement = visit(node, draft)
+            draft.append([node] if replacement is None else replacement)
+        return [node for place in draft.places for node in place]
+
+    return rewrite
+
+
+@_rewrite
+def absorb_transposes(node: Node, draft: _Draft) -> list[Node] | None:
+    """x @ Wᵀ reads W where it lies."""
+    maker = draft.maker(node.inputs[1]) if node.op == MatMul() else None
+    if not maker or maker.op != Transpose((1, 0)):
+        return None
+    return [node._replace(op=MatMul(is_transposed=True), inputs=(node.inputs[0], *maker.inputs, *node.inputs[2:]))]
+
+
+@_rewrite
+def pool_before_relu(pool: Node, draft: _Draft) -> list[Node] | None:
+    """The two commute, in value and gradient. This way round, backward needs nothing of the unpooled size."""
+    relu = draft.private_maker(pool.inputs[0]) if isinstance(pool.op, MaxPool) else None
+    if not (relu and isinstance(relu.op, Activate) and relu.op.name == "ReLU"):
+        return None
+    draft.replace(relu)
+    result, winners = pool.outputs
+    maxima = result.like()
+    by_products = relu.op.infer(maxima)[1:]
+    return [
+        pool._replace(inputs=relu.inputs, outputs=(maxima, winners)),
+        relu._replace(inputs=(maxima,), outputs=(result, *by_products)),
+    ]
+
+
+@_rewrite
+def fold_norms(norm: Node, draft: _Draft) -> list[Node] | None:
+    """A batch norm with fixed statistics goes into the weights before it. That pays where constants are folded."""
+    if not isinstance(norm.op, NormaliseBatch) or norm.op.uses_batch:
+        return None
+    product = draft.private_maker(norm.inputs[0])
+    if not (product and isinstance(product.op, Linear)) or product.op.is_adjoint:
+        return None
+    with Builder() as builder:
+        builder.label = norm.label
+        w, *bias = map(builder.wrap, product.inputs[1:])
+        gamma, beta, mean, variance = map(builder.wrap, norm.inputs[1:])
+        scale = gamma / np.sqrt(variance + norm.op.eps)
+        new_bias = (bias[0] - mean if bias else -mean) * scale + beta
+        new_w = w * scale
+    draft.replace(product)
+    inputs = product.inputs[0], new_w.value, new_bias.value
+    return [*builder.nodes, product._replace(inputs=inputs, outputs=norm.outputs[:1])]
+
+
+@_rewrite
+def fuse_activations(node: Node, draft: _Draft) -> list[Node] | None:
+    """Those that must save their slopes are costly enough to run faster in a loop of their own."""
+    if not (isinstance(node.op, Activate) and node.op.f.saves_output):
+        return None
+    maker = draft.private_maker(node.inputs[0])
+    if not (maker and isinstance(maker.op, Linear | MaxPool | NormaliseBatch)):
+        return None
+    outputs = node.outputs[0], *maker.outputs[1:]
+    draft.replace(maker, maker._replace(op=Activated(maker.op, node.op.f.value), outputs=outputs))
+    return []
+
+
+@_rewrite
+def fuse_hadamards(node: Node, draft: _Draft) -> list[Node] | None:
+    """δ ⊙ f′ happens as δ leaves the product that makes it, even if it changes its shape on the way."""
+    if not isinstance(node.op, Hadamard):
+        return None
+    delta, saved = node.inputs
+    views: list[Node] = []
+    while (maker := draft.private_maker(delta)) and isinstance(maker.op, View):
+        views.append(maker)
+        delta = maker.inputs[0]
+    if not (maker and isinstance(maker.op, LinearGradient)) or maker.op.slope:
+        return None
+    for view in views:
+        draft.replace(view)
+    gated = LinearGradient(maker.op.forward, node.op.slope)
+    draft.replace(maker, maker._replace(op=gated, inputs=(*maker.inputs, saved)))
+    return [node._replace(op=View(saved.shape), inputs=(delta,))]
+
+
+@_rewrite
+def keep_signs(node: Node, draft: _Draft) -> list[Node] | None:
+    """If a ReLU's result goes to the caller, backward keeps a byte for each element in place of a copy."""
+    if not (isinstance(node.op, Hadamard) and node.inputs[1] in draft.kept):
+        return None
+    maker = draft.maker(node.inputs[1])
+    if not (maker and isinstance(maker.op, Activate) and maker.op.f.sign):
+        return None
+    return [node._replace(inputs=(node.inputs[0], maker.outputs[2]))]
+
+
+def recompute_norms(nodes: Sequence[Node], kept: Sequence[Value], least_size: float) -> list[Node]:
+    """Backward needs a batch norm's input anyway, and makes the output again faster than it could fetch that too.
+
+    So it is for samples of at least this size, whose batch has left the caches by then.
+    """
+    recipes: dict[Value, Node] = {}
+    again: dict[Value, Value] = {}
+    found = []
+    for node in nodes:
+        if isinstance(node.op, StartSection):
+            again = {}
+        if node.label.direction == "backward":
+            for value in node.inputs:
+                if value in recipes and value not in again:
+                    again[value] = value.like()
+                    found.append(recipes[value]._replace(outputs=(again[value],), label=node.label))
+            node = node._replace(inputs=tuple(again.get(value, value) for value in node.inputs))
+        elif recipe := _recipe(node):
+            recipes.update((y, recipe) for y in node.outputs[:1] if y.size >= least_size)
+        found.append(node)
+    return found
+
+
+def _recipe(node: Node) -> Node | None:
+    """For a batch norm, a node that makes its output from its input and by-products."""
+    op = node.op.op if isinstance(node.op, Activated) else node.op
+    if not (isinstance(op, NormaliseBatch) and op.uses_batch):
+        return None
+    again = Activated(ScaleAndShift(), node.op.f) if isinstance(node.op, Activated) else ScaleAndShift()
+    return node._replace(op=again, inputs=(node.inputs[0], *node.outputs[1:4]))

@@ -1,0 +1,74 @@
+"""Every measured threshold by which an algorithm or a block is chosen. Those of a CPU are in `simd/cpu.py`."""
+
+LINE = 16  # numbers that fill at least a cache line
+
+# Products with weights
+DEPTH_BLOCK = 512  # terms that are summed in registers
+AHEAD = 8  # terms by which a product fetches ahead
+LEAST_ROWS = 64  # that a call should get, to repay reading the weights
+FEW_ROWS = 16  # too few to repay packing the weights
+FEW_COLUMNS = 4  # too few to fill a vector
+NARROW_COLUMNS = 512  # up to which each part may keep its own sums of all rows
+DOT_DEPTH = 32  # for each of a few rows or columns, to repay adding up the lanes of dot products
+LEAST_DOT_ROWS = 24
+LEAST_DEPTH_CHUNK = 128
+SHORT_ROW_BYTES = 2048
+SHORT_STREAMS, LONG_STREAMS = 128, 32  # rows of unpacked weights that are read side by side, if short or if long
+LOAD_COST = 0.4  # of a tile's load, in multiply-adds
+RARE_TILE_COST = 1.08  # a tile other than the first must gain this much, for each takes time to compile
+
+# Skipping zeros
+SKIPPING_SHARE = 0.6  # of A that may be other than zero
+SKIPPING_FILL = 0.75  # of the sums that must be real columns
+SKIPPING_ROWS = 48  # to repay fetching B into the first cache
+SKIPPING_DEPTH = 64
+SKIPPING_WEIGHTS = 2**16  # in a layer, to repay compiling the kernel
+
+# Gradients of weights
+TRANSPOSED_DEPTH_BLOCK = 128  # each term of Aᵀ takes a cache line
+UNPACKED_ROWS = 6 * LEAST_ROWS  # from which on a part reads Aᵀ where it lies
+CROWDED_STRIDE = 256  # rows that lie a multiple of this apart share cache sets
+GRADIENT_CHANNELS = 12 * LINE  # that a part packs at a time
+# How much of its cache a part may fill with a sum of its own: with few rows to add, with A packed, and with A in place.
+OWN_SUM_OF_FEW, OWN_SUM_PACKED, OWN_SUM_IN_PLACE = 0.1, 1, 2
+OWN_SUM_UNLESS_SKIPPING = 0.5  # a factor on those, where a split by channels could skip zeros
+
+# Direct convolution
+MOST_PHASES = 32  # of a stride, each of which takes a product of its own
+MANY_PHASES = 9  # beyond which col2im is faster
+LARGE_SAMPLE = 2**20  # numbers, from which on memory may decide between two algorithms
+MEMORY_RATIO = 64  # and by which one must exceed the other
+SCATTER_FILTERS = 10  # col2im costs about as much as this many more filters
+GATHER_CHANNELS = 16  # a convolution of δ wastes lanes on fewer
+
+# Regrouping
+REGROUPING_COST = 1.25  # a strided convolution must gain this much more from Winograd, to pay for the copies
+MOST_JOINED = 16  # neighbouring outputs that count as one
+NARROW_TILE_COST = 1.7  # in vectors: a tile one vector wide waits for loads
+WORTH_CHANGING = 0.8  # the share of the direct cost under which another algorithm is taken
+
+# Winograd. Costs are in multiply-adds of the matrix product, for each number in a spectrum.
+IMAGE_COST, FILTER_COST, SCATTER_COST = 8, 16, 8
+LEAST_CHANNELS = 8
+CHANNEL_BLOCK = 96
+LEAST_BLOCK_TILES = 48
+LEAST_PART_TILES, MANY_PART_TILES = 12, 96
+FEW_PARTS, MANY_PARTS = 2, 16
+# Cache blocks that each part's own spectrum may take: with few parts and many tiles, usually, and with many parts.
+OWN_SPECTRUM_OF_FEW, OWN_SPECTRUM, OWN_SPECTRUM_OF_MANY = 64, 16, 4
+SUMMED_AT_ONCE = 64 * LINE  # numbers of each frequency, when the parts' spectra are added up
+
+# Winograd's audit. A pixel, or a row of the filters' gradient, is summed again if no channel reaches this share of the
+# size that its spectrum foretells. Lower shares let more of a neighbour's rounding through; higher ones doubt ordinary
+# data.
+FAINT_OUTPUT = 1 / 3
+FAINT_GRADIENT = 1 / 16  # δ varies more from pixel to pixel than activations do
+FAINT_ROW, FAINT_LONG_ROW, LONG_ROW = 1 / 3, 3 / 4, 24  # so many channels are never all that faint by chance
+# The most rounding in a result, over its bulk. In float64, the transforms' own coefficients add to it.
+NOISE = {"float32": 2.5e-7, "float64": 4e-15}
+
+# Pools and element-wise work
+MOST_UNROLLED_TAPS = 9  # of a window that gets a kernel of its own
+SHORT_ROW = 2 * LINE  # under which a constant is repeated to make longer rows
+MOST_REPEATED = 2**12  # numbers of such a constant
+CACHED_BATCH = 1  # cache blocks for each part, beyond which a batch norm's output is made again for backward

@@ -1,0 +1,110 @@
+"""Schedules Aᵀ·δ, the matrix product that gives the gradient of a layer's weights.
+
+Each part sums a small gradient over its own samples. A large one is split among the parts instead.
+"""
+
+import math
+
+from fastbp.kernels import matmul
+from fastbp.kernels.matmul import Left, Result, Right
+from fastbp.kernels.transposing import Stack, transpose
+from fastbp.lowering import thresholds
+from fastbp.lowering.epilogues import NOTHING
+from fastbp.lowering.operands import View, Weights, add_product, blocked, can_skip, choose_tile, grid, steps, unpacked
+from fastbp.lowering.shares import Shares, odd_lines
+from fastbp.lowering.thresholds import LINE
+from fastbp.runtime.plan import Plan
+from fastbp.runtime.symbols import Reference, Tensor, reference
+from fastbp.simd.cpu import CPU
+from fastbp.simd.values import TileShape
+
+
+def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
+    """out = Aᵀ·δ, group by group, as one (A's columns, δ's channels) matrix."""
+    if delta.channels == 1 and a.is_matrix and a.channels >= LINE:  # one column is also one row: δᵀ·A fills the vectors
+        return _gradient_by_samples(plan, View.of(delta), a.tensor, out)
+    size = len(a.columns) * delta.channels
+    limit = _own_sum_share(plan, a) * CPU.block_bytes / plan.dtype.itemsize
+    tile = choose_tile(plan.dtype, a.channels, delta.channels)
+    depth = plan.capacity * len(a.rows)
+    skips = a.is_matrix and can_skip(plan, tile, a.channels // plan.parts, delta.channels, depth)
+    if skips and size >= max(limit * thresholds.OWN_SUM_UNLESS_SKIPPING, thresholds.SKIPPING_WEIGHTS):
+        _gradient_by_transposing(plan, tile, a.tensor, delta, out)
+    elif size > limit and a.groups == 1 and not a.depthwise and a.channels >= LINE:
+        _gradient_by_channels(plan, tile, a, delta, out)
+    else:
+        _gradient_by_samples(plan, a, delta, out)
+
+
+def _own_sum_share(plan: Plan, a: View) -> float:
+    """Of a part's cache. Packing A pays where rows are few, or so far apart that they share cache sets."""
+    rows_each = plan.capacity * len(a.rows) / plan.parts
+    if rows_each < thresholds.LEAST_ROWS / 2:
+        return thresholds.OWN_SUM_OF_FEW
+    reads_in_place = len(a.taps) > 1 or (
+        rows_each >= thresholds.UNPACKED_ROWS and a.channels % thresholds.CROWDED_STRIDE
+    )
+    return thresholds.OWN_SUM_IN_PLACE if reads_in_place else thresholds.OWN_SUM_PACKED
+
+
+def _gradient_by_samples(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
+    rows, filters = len(a.columns), delta.channels
+    columns = filters // a.groups
+    tile = choose_tile(plan.dtype, rows, columns, a.depthwise)
+    block = plan.rows(len(a.rows), math.ceil((a.tensor.size + delta.size) / len(a.rows)), thresholds.LEAST_ROWS)
+    shares = Shares(plan, rows * filters)
+    ahead = thresholds.AHEAD if a.channels >= 2 * LINE and not a.depthwise else None
+    depths = reference(a.row_table(block.samples)) + block.first
+    left = Left(a.tensor.at(block.sample), a.columns, depths, a.channels, ahead)
+    right = unpacked(block.of(delta), filters, columns, tile, columns)
+    result = Result(shares.own if plan.parts > 1 else out, steps(rows, filters), columns, block.resumed)
+    size = blocked(plan, tile, a.groups, rows, columns, block.count, thresholds.TRANSPOSED_DEPTH_BLOCK)
+    flops = 2 * plan.capacity * delta.size * rows
+    block.call(matmul.multiply, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
+    if plan.parts > 1:
+        shares.add_up(block.parts, out)
+
+
+def _packed(plan: Plan, tile: TileShape, delta: Tensor) -> Right:
+    depth, filters = plan.batch * delta.pixels, delta.channels
+    as_weights = Weights(delta.data, steps(1), plan.most(depth), filters, filters, filled_depth=depth)
+    return as_weights.pack_shared(plan, plan.split(filters, tile.width), tile.width)
+
+
+def _gradient_by_channels(plan: Plan, tile: TileShape, a: View, delta: Tensor, out: Reference) -> None:
+    filters, channels = delta.channels, a.tensor.channels
+    depth, pixels = plan.batch * len(a.rows), plan.batch * a.tensor.pixels
+    most_depth, most_pixels = plan.most(depth), plan.most(pixels)
+    right = _packed(plan, tile, delta)
+
+    # Aᵀ is read down its columns, so each part first packs its channels into panels one cache line wide.
+    image = Weights(a.tensor.data, steps(1), most_pixels, a.channels, channels, filled_depth=pixels)
+    pixel_table = a.row_table(plan.capacity) // channels * LINE
+    depth_block = thresholds.TRANSPOSED_DEPTH_BLOCK if len(a.taps) > 1 else most_depth
+    flops = 2 * most_depth * a.channels * filters
+    for block, taps in plan.split_both(a.channels, LINE, thresholds.GRADIENT_CHANNELS, rows=len(a.taps)):
+        strips = plan.scratch(block.capacity * most_pixels)
+        image.pack_whole(block, strips, LINE)
+        channel_table = grid(steps(block.capacity // LINE, most_pixels * LINE), steps(LINE))
+        size = blocked(plan, tile, 1, block.count, filters, depth, depth_block)
+        for tap in range(taps.first, taps.first + taps.count):
+            left = Left(strips + int(a.taps[tap]) // channels * LINE, channel_table, pixel_table, 0, thresholds.AHEAD)
+            result = Result(out + (block.first + tap * a.channels) * filters, steps(block.capacity, filters))
+            block.call(matmul.multiply, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
+
+
+def _gradient_by_transposing(plan: Plan, tile: TileShape, a: Tensor, delta: Tensor, out: Reference) -> None:
+    """Each part transposes its own channels of A, so that the product can find their zeros."""
+    right, filters = _packed(plan, tile, delta), delta.channels
+    depth = plan.batch * a.pixels
+    most_depth = plan.most(depth)
+    stride = odd_lines(most_depth)
+    block = plan.split(a.channels, LINE, thresholds.GRADIENT_CHANNELS)
+    transposed = plan.scratch(block.capacity * stride)
+    stacks = Stack(a.data + block.first, 0, a.channels), Stack(transposed, 0, stride)
+    block.call(transpose, *stacks, 1, depth, block.count, moved=2 * most_depth * a.channels)
+    left = Left(transposed, steps(block.capacity, stride), steps(most_depth))
+    result = Result(out + block.first * filters, steps(block.capacity, filters))
+    size = blocked(plan, tile, 1, block.count, filters, depth, most_depth)
+    flops = 2 * most_depth * a.channels * filters
+    add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops, skips=True)

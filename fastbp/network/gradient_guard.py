@@ -1,0 +1,86 @@
+"""The pass that finds the gradients' norm, and stops a step before any update if it is not finite."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fastbp.kernels import updates
+from fastbp.lowering.thresholds import LINE
+from fastbp.network.arrays import Arrays
+from fastbp.runtime.loops import Label
+from fastbp.runtime.plan import PART, Block, Plan
+from fastbp.runtime.segment import Stopped
+from fastbp.runtime.symbols import Reference
+
+BAD_GRADIENT = "the gradients' norm is not finite"
+LARGE = 2**14
+
+
+class SquaredNorm(NamedTuple):
+    """The sum of these numbers, which lie `updates.NORM_STRIDE` apart."""
+
+    terms: Reference
+    term_count: int
+
+
+class Span(NamedTuple):
+    """Parameters that lie side by side in the flat buffer."""
+
+    first_name: str
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    def of(self, flat: Reference, block: Block) -> Reference:
+        return flat.within(self.start, self.stop) + block.first
+
+
+def spans(arrays: Arrays, kinds: Mapping[str, int]) -> list[Span]:
+    """These parameters, with small neighbours of one kind joined.
+
+    A large one is shared out by itself, so that each part updates the rows whose gradient it has in its cache.
+    """
+    joined: list[Span] = []
+    for name, kind in kinds.items():
+        own = Span(name, arrays.slots[name].start, arrays.slots[name].stop)
+        last = joined[-1] if joined else None
+        if last and (last.stop, kinds[last.first_name]) == (own.start, kind) and max(last.size, own.size) < LARGE:
+            own = joined.pop()._replace(stop=own.stop)
+        joined.append(own)
+    return joined
+
+
+def sum_squares(
+    plan: Plan, arrays: Arrays, names: Sequence[str], add_call: Callable[[Block, Span, Reference], None]
+) -> SquaredNorm:
+    """Shares these parameters out. `add_call(block, span, total)` sums the squares of the block's share."""
+    pieces = spans(arrays, dict.fromkeys(names, 0))
+    squares = plan.buffer(len(pieces) * plan.parts * updates.NORM_STRIDE, np.float64)
+    count = 0
+    for span in pieces:
+        block = plan.split(span.size, LINE)
+        add_call(block, span, squares + (PART + count) * updates.NORM_STRIDE)
+        count += block.parts
+    return SquaredNorm(squares, count)
+
+
+def guard_gradients(plan: Plan, arrays: Arrays, names: Sequence[str], gradients: Reference) -> SquaredNorm:
+    def add_call(block: Block, span: Span, total: Reference) -> None:
+        fault = plan.fault(BAD_GRADIENT)
+        block.call(updates.squared_norm, span.of(gradients, block), block.count, total, fault, moved=span.size)
+
+    plan.label = Label("optimizer", "check")
+    return sum_squares(plan, arrays, names, add_call)
+
+
+def explain(stop: Stopped, arrays: Arrays, gradients: np.ndarray, names: Sequence[str]) -> str:
+    """Where a fault arose. Backward meets the last layers first, so the last bad gradient is the cause."""
+    if str(stop) == BAD_GRADIENT:
+        for name in reversed(names):
+            if not np.isfinite(arrays.slots[name].view(gradients)).all():
+                return f"the gradient of {name} is not finite"
+    return str(stop)

@@ -1,0 +1,1 @@
+"""Looking inside: gradients, plans, time and the machine."""

@@ -1,0 +1,150 @@
+"""The loop over epochs, which may be cut short anywhere and loses nothing."""
+
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fastbp.network import Network
+from fastbp.support.interrupts import to_the_end, with_ending
+from fastbp.training.bookmark import Bookmark, job_checksum
+from fastbp.training.datasets import Dataset, Examples
+from fastbp.training.history import EarlyStopping, History
+from fastbp.training.metrics import HeadMetrics, Tally
+from fastbp.training.progress import ProgressBar
+from fastbp.training.schedules import ReduceLROnPlateau, refuse_if_mostly_zero
+
+if TYPE_CHECKING:
+    from fastbp.training.trainer import Trainer
+
+SHUFFLE, SPLIT = range(2)  # streams of random numbers, drawn from the network's seed
+
+
+def random_stream(net: Network, *stream: int) -> np.random.Generator:
+    return np.random.default_rng([net.engine.arrays.random_state[0], *stream])
+
+
+@dataclass
+class Fit:
+    """One call of `Trainer.fit`, with its arguments checked."""
+
+    trainer: "Trainer"
+    data: Dataset
+    epochs: int
+    batch_size: int
+    shuffle: bool
+    shows_progress: bool
+    metrics: HeadMetrics
+    validate: Callable[[], dict[str, float]] | None
+    stopping: EarlyStopping | None
+    callback: Callable[["Trainer", History], object] | None
+    history: History
+    _best_state: dict[str, np.ndarray] | None = None
+    _has_stalled: bool = False
+
+    def run(self) -> None:
+        trainer = self.trainer
+        trainer.net.engine.refuse_if_all_frozen()
+        rows_done = self._open_epoch()[1].rows if trainer.bookmark else 0
+        # An iterable that does not tell its length has at least one batch.
+        steps = self.epochs * (self._batches_an_epoch() or 1) - self._batches_in(rows_done)
+        self._check_schedule(trainer.training_steps.taken, steps)
+        trainer.history = self.history
+        with_ending(self._all_epochs, self._restore_best)
+
+    def _batches_in(self, rows: int) -> int:
+        return -(-rows // self.batch_size)
+
+    def _batches_an_epoch(self) -> int:
+        return self._batches_in(self.data.size) if isinstance(self.data, Examples) else self.data.count
+
+    def _check_schedule(self, first_step: int, steps: int) -> None:
+        if self.trainer.optimizer.lr:
+            refuse_if_mostly_zero(self.trainer.optimizer.schedule, first_step, steps)
+
+    def _all_epochs(self) -> None:
+        steps = self.trainer.training_steps
+        first_step = steps.taken
+        for index in range(self.epochs):
+            if index == 1 and not self._batches_an_epoch():  # the first epoch has shown how many there are
+                self._check_schedule(first_step, self.epochs * (steps.taken - first_step))
+            self._epoch(index)
+            answer = self.callback and self.callback(self.trainer, self.history)
+            if self._has_stalled or (isinstance(answer, bool | np.bool_) and answer):
+                break
+
+    def _restore_best(self) -> None:
+        if self._best_state is not None:
+            self.trainer.net.load_state_dict(self._best_state)
+            self.trainer.bookmark = None
+
+    def _open_epoch(self) -> tuple[Dataset, Tally]:
+        """The data in the coming epoch's order, and a tally that stands at the bookmark if that belongs to them."""
+        trainer, data = self.trainer, self.data
+        tally = Tally(trainer.training_steps.objective, self.metrics)
+        if isinstance(data, Examples):
+            if self.shuffle:
+                data = data.shuffled(random_stream(trainer.net, SHUFFLE, trainer.epochs))
+            if (bookmark := trainer.bookmark) and bookmark.job == job_checksum(trainer.net, data, self.batch_size):
+                tally.resume(bookmark.sums, data, bookmark.outputs)
+        return data, tally
+
+    def _epoch(self, index: int) -> None:
+        trainer = self.trainer
+        data, tally = self._open_epoch()
+        epochs_before = trainer.epochs
+        try:
+            self._close_epoch(index, self._train_and_validate(index, data, tally))
+        except BaseException:
+            if trainer.epochs == epochs_before and isinstance(data, Examples) and tally.rows:
+                with suppress(Exception):  # if the data can no longer be read, the first error is the one to see
+                    job = job_checksum(trainer.net, data, self.batch_size)
+                    trainer.bookmark = Bookmark(job, tally.sums, tally.kept_outputs)
+            raise
+
+    def _train_and_validate(self, index: int, data: Dataset, tally: Tally) -> dict[str, float]:
+        steps = self.trainer.training_steps
+        with self._progress_bar(index, tally) if self.shows_progress else nullcontext() as bar:
+
+            def advance(count: int) -> None:
+                if bar is not None:
+                    bar.set_postfix(loss=f"{tally.loss:.4g}", refresh=False)
+                    bar.update(count)
+
+            steps.sweep(data, self.batch_size, tally, advance)
+            results = tally.results()
+            if self.validate:
+                results |= {f"val_{name}": value for name, value in self.validate().items()}
+            if bar is not None:
+                bar.set_postfix({name: f"{value:.4g}" for name, value in results.items()}, refresh=False)
+        return steps.agree_on(results)
+
+    def _progress_bar(self, index: int, tally: Tally) -> ProgressBar:
+        title = f"epoch {index + 1}/{self.epochs}"
+        done = self._batches_in(tally.rows)
+        return ProgressBar(desc=title, initial=done, total=self._batches_an_epoch() or None, unit="step", miniters=1)
+
+    def _close_epoch(self, index: int, results: dict[str, float]) -> None:
+        """All or nothing: the history, the schedule, the best weights and the count of epochs."""
+        trainer, history = self.trainer, self.history
+        epochs_after = trainer.epochs + 1
+        schedule = trainer.optimizer.schedule
+        plateau = schedule if isinstance(schedule, ReduceLROnPlateau) else None
+        plateau_before = dict(vars(plateau)) if plateau else {}
+
+        def record() -> None:
+            for name, value in results.items():
+                history[name][index:] = [value]
+            if plateau:
+                vars(plateau).update(plateau_before)
+                plateau.observe(results.get("val_loss", results["loss"]))
+            if self.stopping:
+                history.best_epoch, self._has_stalled = self.stopping.progress(history)
+                if history.best_epoch == index:
+                    self._best_state = trainer.net.state_dict()
+            trainer.bookmark = None
+            trainer.epochs = epochs_after
+
+        to_the_end(record)

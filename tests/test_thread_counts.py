@@ -1,0 +1,77 @@
+"""Results do not depend on the machine: any batch size goes with any number of threads."""
+
+import numpy as np
+import pytest
+
+import fastbp as fb
+from fastbp import ops
+from fastbp.runtime import sizing
+from tests import twins
+from tests.helpers import assert_close, parts_of
+from tests.sweep import MOST, USUAL_PART_WORK, Case
+
+
+def test_random_networks_give_what_one_thread_gives(sweep_seed, monkeypatch):
+    case = Case.of(sweep_seed)
+    case.check(case.run(threads=1), monkeypatch)
+
+
+def test_ops_give_what_numpy_gives(sweep_seed):
+    case, rng = Case.of(sweep_seed), np.random.default_rng(sweep_seed)
+    fb.set_num_threads(case.threads)
+    channels, filters = rng.choice([3, 24, 40], 2)
+    x, w = rng.standard_normal((case.batch, 8, 6, channels)), rng.standard_normal((3, 3, channels, filters))
+    b, delta = rng.standard_normal(filters), rng.standard_normal((case.batch, 6, 4, filters))
+    a, d, indices = x[:, 0, 0], delta[:, 0, 0], twins.indices(x.shape, (3, 3))
+    rows, pooled = twins.gather(x, indices), twins.max_pool2d(x, (2, 2), stride=(2, 2))
+    pairs = [
+        (ops.conv2d(x, w, b), twins.conv2d(x, w, b)),
+        *zip(ops.conv2d_backward(delta, x, w), twins.conv2d(x, w, b, delta), strict=True),
+        (ops.dense(a, w[0, 0], b), a @ w[0, 0] + b),
+        *zip(ops.dense_backward(d, a, w[0, 0]), (d @ w[0, 0].T, a.T @ d, d.sum(0)), strict=True),
+        (ops.max_pool2d(x, 2), pooled),
+        (ops.max_pool2d_backward(pooled, x, 2), twins.max_pool2d(x, (2, 2), pooled, stride=(2, 2))),
+        (ops.im2row(x, 3), rows.reshape(-1, 9 * channels)),
+        (ops.col2im(rows.reshape(-1, 9 * channels), x.shape, 3), twins.scatter(rows, indices, x.shape)),
+        (ops.bias_grad(d), d.sum(0)),
+        (ops.hadamard(d, -d, "relu"), d * (d < 0)),
+    ]
+    for actual, truth in pairs:
+        assert_close(actual, truth)
+
+
+def check_step(net, x, y):
+    """For one dense layer under MSE."""
+    w, b = net.state_dict().values()
+    error = x @ w + b - y
+    loss = fb.Trainer(net, fb.MSE(), fb.SGD(0)).step(x, y)
+    truths = np.mean(error**2), 2 * x.T @ error / error.size, 2 * error.sum(0) / error.size
+    for actual, truth in zip((loss, *net.gradients().values()), truths, strict=True):
+        assert_close(actual, truth)
+
+
+def test_every_batch_size(rng, sweep_threads):
+    net = fb.Network([fb.Dense(3)], 5, np.float64, threads=sweep_threads)
+    for batch in range(1, MOST + 1):
+        check_step(net, rng.standard_normal((batch, 5)), rng.standard_normal((batch, 3)))
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "threads", "batches"),
+    [
+        ([fb.Dense(256), fb.ReLU(), fb.Dense(10)], (784,), 64, [128, 32]),
+        ([fb.Conv2d(32, 3), fb.ReLU(), fb.Conv2d(32, 3), fb.GlobalAvgPool(), fb.Dense(10)], (28, 28, 1), 16, [15]),
+    ],
+)
+def test_a_batch_just_under_the_number_of_parts(rng, monkeypatch, layers, shape, threads, batches):
+    monkeypatch.setattr(sizing, "PART_WORK", USUAL_PART_WORK)
+    many, one = (
+        fb.Trainer(fb.Network(layers, shape, np.float64, 0, count), fb.CrossEntropy(), fb.SGD())
+        for count in (threads, 1)
+    )
+    assert parts_of(many.net, batches[-1]) == batches[-1] + 1
+    for batch in batches:
+        x, y = rng.standard_normal((batch, *shape)), rng.integers(10, size=batch)
+        assert_close(many.step(x, y), one.step(x, y))
+        for name, gradient in one.net.gradients().items():
+            assert_close(many.net.gradients()[name], gradient)
