@@ -12,9 +12,9 @@ import numpy as np
 import fastbp as fb
 from fastbp import ops
 
-from . import other_workloads, workloads
+from . import everyday_workloads, other_workloads, workloads
 
-WORKLOADS = workloads.WORKLOADS | other_workloads.WORKLOADS
+WORKLOADS = workloads.WORKLOADS | other_workloads.WORKLOADS | everyday_workloads.WORKLOADS
 RATE = 1e-4  # small, so that nothing drifts into denormals while it is timed
 
 
@@ -202,7 +202,7 @@ CONVOLUTIONS = [
 ]
 POOLS = [((8, 14, 14, 6), 0, 2, 2), ((32, 55, 55, 48), 0, 3, 2), ((32, 28, 28, 1), 0, 3, 2)]
 SPATIAL = {
-    "ConvTranspose2d": fb.ConvTranspose2d(24, 4, 2, 1),
+    "ConvTranspose2d": fb.ConvTranspose2d(24, 4, stride=2, padding=1),
     "grouped Conv2d": fb.Conv2d(48, 3, padding=1, groups=4),
     "AvgPool2d": fb.AvgPool2d(3, 2, 1),
     "Upsample": fb.Upsample(2),

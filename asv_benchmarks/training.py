@@ -30,6 +30,26 @@ class Step:
         self.step()
 
 
+class Changes:
+    """200 steps of a small network, at a mean batch size of 116."""
+
+    params, param_names, timeout = (["nothing", "batch size", "freeze"],), ("what",), 600
+
+    def setup(self, what):
+        job = Job("step", "tiny-mlp", batch=216)
+        self.trainer, (x, y) = job.trainer(), job.data()
+        sizes = range(17, 217) if what == "batch size" else [116] * 200
+        self.batches = [(x[:size], y[:size]) for size in sizes]
+        self.time_steps(what)
+
+    def time_steps(self, what):
+        net = self.trainer.net
+        for number, batch in enumerate(self.batches):
+            if what == "freeze":
+                (net.freeze if number % 2 else net.unfreeze)(0)
+            self.trainer.step(*batch)
+
+
 class Threads:
     params, param_names, timeout = (["convnet", "resnet20"], [1, 2, 4, 8]), ("workload", "threads"), 600
 

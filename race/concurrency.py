@@ -4,6 +4,7 @@ python -m race.concurrency
 mpiexec -n 2 python -m race.concurrency mpi
 """
 
+import itertools
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ import numpy as np
 
 import fastbp as fb
 from asv_benchmarks.cases import Job, normal
+from asv_benchmarks.shared_cores import CALLS, LIBRARIES, NETWORKS, cost_in_turns, mean_seconds, network_gradients
 from race.steps import seconds_a_call, take_turns
 
 
@@ -46,13 +48,18 @@ def python_threads():
     print(f"a loader thread: {apart * 1e3:.0f} ms of loading and training take {together * 1e3:.0f} ms")
 
 
-def two_pools():
-    import torch
+def other_pools():
+    for library in LIBRARIES:
+        costs = (f"{name} {cost_in_turns(name, library):.2f}" for name in CALLS)
+        print(f"in turns with {library}, over the two apart:", ", ".join(costs), flush=True)
 
-    ours, values = Job("step", "lenet5").prepare(), torch.ones(2_000_000)
-    theirs = partial(torch.nn.functional.mish, values)
-    apart, alternating = seconds(ours) + seconds(theirs), seconds(lambda: (ours(), theirs()))
-    print(f"a fastbp step and a PyTorch operation: {apart * 1e3:.2f} ms apart, {alternating * 1e3:.2f} ms in turns")
+
+def four_kernels():
+    for size, dtype in itertools.product(NETWORKS, ("float32", "float64")):
+        ours, plain = (network_gradients(size, kernels, dtype) for kernels in ("fastbp", "numpy"))
+        mean_seconds(ours, seconds=0.1)  # compiles what runs on NumPy's threads
+        ours, plain = mean_seconds(ours, seconds=1), mean_seconds(plain, seconds=1)
+        print(f"{size} network in {dtype}: {ours * 1e3:.3g} ms, plain NumPy {plain * 1e3:.3g} ms, {plain / ours:.2f}x")
 
 
 def ctrl_c():
@@ -114,5 +121,6 @@ def mpi():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["python_threads", "two_pools", "ctrl_c", "memory_maps", "memory_limit"]:
+    usual = ["python_threads", "other_pools", "four_kernels", "ctrl_c", "memory_maps", "memory_limit"]
+    for name in sys.argv[1:] or usual:
         globals()[name]()

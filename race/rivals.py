@@ -134,7 +134,7 @@ def _(case: cases.Job):
 @rivals.register
 def _(case: cases.OneLayer):
     def both_passes(x):
-        model = fb.torch.to_torch(fb.Network([case.layer], case.shape[1:]))[0].train()
+        model = fb.torch.to_torch(fb.Network([case.layer], case.shape[1:])).train()
         model = model if x.is_contiguous() else model.to(memory_format=torch.channels_last)
         sources = x.requires_grad_(), *model.parameters()
         delta = model(x).detach()
