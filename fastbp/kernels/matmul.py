@@ -9,22 +9,26 @@ import itertools
 import operator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastbp.kernels.activations import Elementwise, apply, times_slope
 from fastbp.runtime.compiler import kernel
+from fastbp.runtime.fetching import LIST_WORDS, is_done, list_errand, pace_of, take_errand
 from fastbp.runtime.footprints import Accesses, Along, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.functions import multiply_add
 from fastbp.simd.memory import (
+    address_of,
     combine_with,
     lanes,
     load,
     load_like,
     load_tile,
+    local,
     look_up,
     offset_of,
     prefetch,
+    prefetch_far,
     square_tile,
     store,
     store_tile,
@@ -33,7 +37,7 @@ from fastbp.simd.memory import (
     unless_null,
     zeros,
 )
-from fastbp.simd.system import do_not_unroll
+from fastbp.simd.system import finish_first
 from fastbp.simd.values import Tile, TileShape
 
 PACKED_ROWS = 8  # that `pack` reads side by side, while it fetches the next
@@ -86,6 +90,7 @@ class Extents(NamedTuple):
     depth: Index
     depth_block: int  # sums go to memory after this many terms, which bounds the rounding error
     column_block: int  # a block of B, depth_block × column_block, stays in the core's cache while the rows go by
+    next_group: tuple[int, int, int] = (0, 0, 0)  # numbers of its A, B and C to fetch, where they are not in cache
 
 
 class Finish(NamedTuple):
@@ -110,6 +115,7 @@ def add_outer(
     for offset, row in zip(a_rows, sums.split(), strict=True):
         factor = load_like(row, a + left + offset) if isinstance(shape, Depthwise) else a[offset]
         new_rows.append(multiply_add(factor, b_row, row))
+        finish_first(new_rows[-1])
     return Tile.stack(new_rows)
 
 
@@ -143,12 +149,26 @@ def finished(
 
 
 @kernel
-def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish) -> None:
+def list_next_group(urgent: Pointer, a: Left, b: Right, c: Result, size: Extents, group: int) -> None:
+    a_count, b_count, c_count = size.next_group
+    if a_count + b_count + c_count and group < size.groups:
+        itemsize = address_of(c.data + 1) - address_of(c.data)
+        pace = pace_of((a_count + b_count + c_count) * itemsize, size.rows * size.columns * size.depth)
+        list_errand(urgent, 0, address_of(b.data + group * b.step), b_count * itemsize, pace)
+        list_errand(urgent, 1, address_of(a.data + group * a.step), a_count * itemsize, pace)
+        list_errand(urgent, 2, address_of(c.data + group * c.step), c_count * itemsize, pace)
+
+
+@kernel
+def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish, errands: Pointer) -> None:
     """C = finish(A·B), or finish(C + A·B), for each group. A is (rows, depth) and B is (depth, columns).
 
     B's rows are read in whole tiles, so memory must be readable that far if it `may_overrun`.
     """
+    urgent = local(LIST_WORDS, errands)
+    list_errand(urgent, 0, 0, 0, 0)
     for group in range(size.groups):
+        list_next_group(urgent, a, b, c, size, group + 1)
         for first in range(0, size.columns, size.column_block):
             for top in range(0, max(size.depth, 1), size.depth_block):
                 bottom = min(top + size.depth_block, size.depth)
@@ -161,12 +181,15 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                         if bottom - top >= 32:  # long enough for C's tile to arrive
                             fetch_tile(shape, c.data + start, c_rows)
                         sums = zeros(shape, c.data)
+                        first_list = errands if is_done(urgent) else urgent
+                        wanted, pace = take_errand(first_list, bottom - top, shape.rows * shape.width)
                         for k in range(top, bottom):
+                            fetch_ahead(a, group * a.step + a_rows[-1], k)
+                            prefetch_far(wanted)
+                            wanted += pace
                             a_column = a.data + (group * a.step + offset_of(a.columns, k))
                             sums = add_outer(shape, sums, a_column, a_rows, row_of(b, sums, b_row, count), left)
                             b_row += b.stride
-                            fetch_ahead(a, group * a.step + a_rows[-1], k)
-                            do_not_unroll()  # unrolled, LLVM runs out of registers and keeps sums in memory
                         if c.accumulate or top:
                             sums = plus_tile(sums, c.data + start, c_rows, count)
                         if bottom == size.depth:
@@ -180,7 +203,7 @@ def _panels(columns: Index, width: int, spread: int) -> list[Along | int]:
 
 
 @footprint(multiply)
-def _(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish) -> Accesses:
+def _(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish, *_: Any) -> Accesses:
     a_axes = Along(size.groups, a.step), Along(size.rows, a.rows), Along(size.depth, a.columns)
     yield reads(a.data, *a_axes, size.columns if isinstance(shape, Depthwise) else 1)
     b_columns = [size.columns] if b.spread == 1 else _panels(size.columns, shape.width, b.spread)

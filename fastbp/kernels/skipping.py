@@ -3,11 +3,12 @@
 It adds the others in the order of `matmul.multiply`, and so gives the same numbers. That lets the data choose.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastbp.kernels.matmul import Extents, Finish, Left, Result, Right, finished, multiply, plus_tile
 from fastbp.runtime.compiler import kernel
-from fastbp.runtime.footprints import FOOTPRINTS, Accesses, footprint
+from fastbp.runtime.fetching import take_errand
+from fastbp.runtime.footprints import FOOTPRINTS, footprint
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
 from fastbp.simd.functions import count_bits, lane_bits, lane_sum, lowest_bit, multiply_add
 from fastbp.simd.memory import (
@@ -18,6 +19,7 @@ from fastbp.simd.memory import (
     offset_of,
     one_line,
     prefetch,
+    prefetch_far,
     store_tile,
     strided,
     zeros,
@@ -29,6 +31,7 @@ STRETCH = 64  # terms, with one bit each. Their rows of B stay in the first cach
 VECTORS = 8  # of sums: enough to keep the multipliers busy
 MOST_ROWS = 256  # whose partial sums stay in the second cache
 ROWS_AHEAD = 6
+ERRAND_STEPS = 8  # for each row of a stretch
 SAMPLED_ROWS = 5
 
 
@@ -105,12 +108,18 @@ def forced_bits(wide: TileShape, b: Panels, count: int) -> int:
 
 
 @kernel
-def add_stretch(wide: TileShape, a: RowStarts, b: Panels, partial: Pointer, count: int, resumed: int) -> None:
+def add_stretch(
+    wide: TileShape, a: RowStarts, b: Panels, partial: Pointer, count: int, resumed: int, errands: Pointer
+) -> None:
     """partial[i] += Σₖ A[i, k]·B[k], for `count` terms. Unless `resumed`, it starts from zeros."""
     own, span = strided(wide, wide.width), wide.rows * wide.width
     forced = forced_bits(wide, b, count)
     next_bits = nonzero_bits(numbers_of(a, 0), count)
+    wanted, pace = take_errand(errands, a.rows * ERRAND_STEPS, count * span // ERRAND_STEPS)
     for i in range(a.rows):
+        for _ in range(ERRAND_STEPS):
+            prefetch_far(wanted)
+            wanted += pace
         bits = next_bits | forced
         # The end of a row's loop cannot be foreseen, so the next row's start must be ready by then.
         next_bits = nonzero_bits(numbers_of(a, i + 1), count)
@@ -135,7 +144,7 @@ def even_step(count: int, most: int) -> int:
 
 @kernel
 def multiply_nonzeros(
-    shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish, partial: Pointer
+    shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish, errands: Pointer, partial: Pointer
 ) -> None:
     wide = panels_of(shape)
     span, most_rows = wide.rows * wide.width, even_step(size.rows, MOST_ROWS)
@@ -150,7 +159,7 @@ def multiply_nonzeros(
                 for k in range(top, bottom, stretch):
                     own_a = RowStarts(a.data + offset_of(a.columns, k), a.rows + first, rows)
                     own_b = Panels(b.data + (k * b.stride + left * b.spread), panels)
-                    add_stretch(wide, own_a, own_b, partial, min(stretch, bottom - k), k - top)
+                    add_stretch(wide, own_a, own_b, partial, min(stretch, bottom - k), k - top, errands)
                 for row in range(0, rows, shape.rows):
                     c_rows = look_up(shape, c.rows + first, row, rows)
                     for j in range(left, right, shape.width):
@@ -164,18 +173,24 @@ def multiply_nonzeros(
 
 @kernel
 def multiply_skipping(
-    shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish, partial: Pointer, most_share: float
+    shape: TileShape,
+    a: Left,
+    b: Right,
+    c: Result,
+    size: Extents,
+    finish: Finish,
+    errands: Pointer,
+    partial: Pointer,
+    most_share: float,
 ) -> None:
     """As `multiply`, for one group, a packed B, and tables of rows, each of which is contiguous.
 
     It skips zeros if at most this share of A is not zero. `partial` is room for `MOST_ROWS` × `VECTORS` vectors.
     """
     if nonzero_share(a, size) <= most_share:
-        multiply_nonzeros(shape, a, b, c, size, finish, partial)
+        multiply_nonzeros(shape, a, b, c, size, finish, errands, partial)
     else:
-        multiply(shape, a, b, c, size, finish)
+        multiply(shape, a, b, c, size, finish, errands)
 
 
-@footprint(multiply_skipping)
-def _(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish, *_: Any) -> Accesses:
-    return FOOTPRINTS[multiply](shape, a, b, c, size, finish)
+footprint(multiply_skipping)(FOOTPRINTS[multiply])

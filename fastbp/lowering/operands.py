@@ -11,6 +11,7 @@ from fastbp.kernels import matmul, skipping
 from fastbp.kernels.matmul import Extents, Packing, Right
 from fastbp.lowering import thresholds
 from fastbp.lowering.shares import padded
+from fastbp.runtime.fetching import ERRANDS
 from fastbp.runtime.plan import Block, Plan
 from fastbp.runtime.symbols import Affine, Reference, Tensor
 from fastbp.simd.bridge import Index
@@ -145,13 +146,13 @@ def can_skip(plan: Plan, tile: TileShape, rows: int, columns: int, depth: int) -
     return is_large and fills_sums and skipping.VECTORS % tile.vectors == 0
 
 
-def add_product(block: Block, *operands: Any, skips: bool, **profile: Any) -> None:
+def add_product(block: Block, *operands: Any, skips: bool = False, **profile: Any) -> None:
     """Calls `multiply` or, if it `skips`, the form of it that looks for zeros."""
     if skips:
         partial = block.plan.scratch(skipping.MOST_ROWS * skipping_width(block.plan))
-        block.call(skipping.multiply_skipping, *operands, partial, thresholds.SKIPPING_SHARE, **profile)
+        block.call(skipping.multiply_skipping, *operands, ERRANDS, partial, thresholds.SKIPPING_SHARE, **profile)
     else:
-        block.call(matmul.multiply, *operands, **profile)
+        block.call(matmul.multiply, *operands, ERRANDS, **profile)
 
 
 def unpacked(data: Reference, stride: int, columns: int, tile: TileShape, step: int = 0) -> Right:

@@ -154,7 +154,7 @@ class _Product:
         left = Left(w.data + block.first * w.stride, steps(block.capacity, w.stride), steps(depth))
         result = Result(plan.scratch(block.capacity * room), steps(block.capacity, room))
         size = blocked(plan, tile, 1, block.count, rows, depth, depth)
-        block.call(matmul.multiply, tile, left, b, result, size, NOTHING.finish(plan.dtype), flops=self.flops)
+        add_product(block, tile, left, b, result, size, NOTHING.finish(plan.dtype), flops=self.flops)
         stacks = Stack(result.data, 0, room), Stack(y.data + block.first, 0, self.columns)
         block.call(transpose, *stacks, 1, block.count, rows)
         finish_in_place(plan, y, self.epilogue)

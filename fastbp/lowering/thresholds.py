@@ -52,6 +52,7 @@ IMAGE_COST, FILTER_COST, SCATTER_COST = 8, 16, 8
 LEAST_CHANNELS = 8
 CHANNEL_BLOCK = 96
 LEAST_BLOCK_TILES = 48
+FAR_SPECTRA = 3  # cache blocks, beyond which a product's operands have left the core's cache
 LEAST_PART_TILES, MANY_PART_TILES = 12, 96
 FEW_PARTS, MANY_PARTS = 2, 16
 # Cache blocks that each part's own spectrum may take: with few parts and many tiles, usually, and with many parts.

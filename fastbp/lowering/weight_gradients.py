@@ -5,7 +5,6 @@ Each part sums a small gradient over its own samples. A large one is split among
 
 import math
 
-from fastbp.kernels import matmul
 from fastbp.kernels.matmul import Left, Result, Right
 from fastbp.kernels.transposing import Stack, transpose
 from fastbp.lowering import thresholds
@@ -60,7 +59,7 @@ def _gradient_by_samples(plan: Plan, a: View, delta: Tensor, out: Reference) -> 
     result = Result(shares.own if plan.parts > 1 else out, steps(rows, filters), columns, block.resumed)
     size = blocked(plan, tile, a.groups, rows, columns, block.count, thresholds.TRANSPOSED_DEPTH_BLOCK)
     flops = 2 * plan.capacity * delta.size * rows
-    block.call(matmul.multiply, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
+    add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
     if plan.parts > 1:
         shares.add_up(block.parts, out)
 
@@ -90,7 +89,7 @@ def _gradient_by_channels(plan: Plan, tile: TileShape, a: View, delta: Tensor, o
         for tap in range(taps.first, taps.first + taps.count):
             left = Left(strips + int(a.taps[tap]) // channels * LINE, channel_table, pixel_table, 0, thresholds.AHEAD)
             result = Result(out + (block.first + tap * a.channels) * filters, steps(block.capacity, filters))
-            block.call(matmul.multiply, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
+            add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
 
 
 def _gradient_by_transposing(plan: Plan, tile: TileShape, a: Tensor, delta: Tensor, out: Reference) -> None:

@@ -14,17 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastbp.kernels import matmul, sums, winograd
+from fastbp.kernels import sums, winograd
 from fastbp.kernels.im2row import Window
 from fastbp.kernels.images import Image
-from fastbp.kernels.matmul import Finish, Left, Result, Right
+from fastbp.kernels.matmul import Extents, Finish, Left, Result, Right
 from fastbp.kernels.mending import mend_gradient
 from fastbp.kernels.winograd import Audit, Spectrum
 from fastbp.lowering import thresholds
 from fastbp.lowering.cook_toom import Matrices
 from fastbp.lowering.epilogues import Epilogue
 from fastbp.lowering.mending import doubt_list, image_of, mend_pixels, windows_of
-from fastbp.lowering.operands import Weights, blocked, choose_tile, steps
+from fastbp.lowering.operands import Weights, add_product, blocked, choose_tile, steps
 from fastbp.lowering.shares import Shares, odd_lines, padded
 from fastbp.lowering.thresholds import LINE
 from fastbp.lowering.tiling import Tiling
@@ -115,6 +115,13 @@ class Passes:
         filters = self.tiling.filters(panels, size, SPAN * self.inputs)
         self._transform(block, "filter", filters, Spectrum(out, plane, 0), 0, 1)
 
+    def _fetching(self, size: Extents, a_count: int, b_count: int, c_count: int) -> Extents:
+        """Spectra that exceed the core's cache are fetched one frequency ahead. The counts are of one frequency."""
+        counts = a_count, b_count, c_count
+        all_bytes = self.tiling.frequencies * sum(counts) * self.plan.dtype.itemsize
+        is_far = all_bytes > thresholds.FAR_SPECTRA * CPU.block_bytes
+        return size._replace(next_group=counts) if is_far else size
+
     def _audit(self, along: Sequence[Matrices], tiles: int, faint: float, is_gradient: bool) -> Audit:
         bulk = math.prod(matrices.bulk() for matrices in along)
         pixels = math.prod(matrices.result.outputs for matrices in along)
@@ -130,8 +137,9 @@ class Passes:
         left = Left(x.data, x.stride, 1, x.plane, 2 * LINE)
         result = Result(products.data, products.stride, products.plane)
         size = blocked(plan, self.tile, tiling.frequencies, tiles.count, y.channels, self.inputs, self.inputs)
+        size = self._fetching(size, tiles.capacity * x.stride, filters.step, tiles.capacity * products.stride)
         flops = self.flops * (tiles.capacity / self.tiles if self.is_large else 1)
-        block.call(matmul.multiply, self.tile, left, filters, result, size, Finish(), flops=flops)
+        add_product(block, self.tile, left, filters, result, size, Finish(), flops=flops)
         finish = job.epilogue.finish(plan.dtype, block.sample, column)
         faint = thresholds.FAINT_GRADIENT if job.is_gradient else thresholds.FAINT_OUTPUT
         audit = self._audit(tiling.along, tiles.capacity, faint, job.is_gradient)
@@ -149,8 +157,9 @@ class Passes:
         left = Left(spectrum.data, 1, spectrum.stride, spectrum.plane, thresholds.AHEAD)
         result = Result(out.data, self.inputs, out.plane, accumulate)
         size = blocked(self.plan, tile, self.tiling.frequencies, y.channels, self.inputs, tiles.count, tiles.capacity)
+        size = self._fetching(size, tiles.capacity * spectrum.stride, tiles.capacity * x.stride, channels * self.inputs)
         right = Right(x.data, x.stride, 1, x.plane)
-        block.call(matmul.multiply, tile, left, right, result, size, Finish(), flops=self.flops)
+        add_product(block, tile, left, right, result, size, Finish(), flops=self.flops)
 
     def _filter_gradient(self, block: Block, spectrum: Spectrum, job: Correlate) -> None:
         """The inverse transform, for the block's channels of y."""
@@ -216,7 +225,7 @@ class Passes:
             out = total.data + (own.first * total.plane + block.first * row)
             result = Result(out, steps(block.capacity, row), total.plane)
             size = blocked(plan, tile, own.count, block.count, row, self.batch_tiles, self.tiles)
-            block.call(matmul.multiply, tile, left, right, result, size, Finish(), flops=self.flops * own.portion)
+            add_product(block, tile, left, right, result, size, Finish(), flops=self.flops * own.portion)
         block = plan.split(self.outputs)
         self._filter_gradient(block, total._replace(data=total.data + block.first * row), job)
 

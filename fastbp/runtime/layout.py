@@ -1,6 +1,7 @@
 """Places a plan's buffers in one workspace. Buffers that are never wanted at the same time share memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -29,6 +30,8 @@ class Use:
     loop: Loop | None  # None once a second loop has used it
     phases: list[float]
     calls: list[float]
+    first_loop: Loop | None = None  # if it is the only one to use it in its first phase
+    last_loop: Loop | None = None  # and in its last
 
 
 def _references(sections: Sections) -> Iterator[tuple[str, int, Loop | None, int, Reference]]:
@@ -48,12 +51,34 @@ def _uses(sections: Sections) -> dict[Buffer, Use]:
     uses: dict[Buffer, Use] = {}
     for section, phase, loop, time, reference in _references(sections):
         if isinstance(buffer := reference.base, Buffer) and not buffer.home:
-            use = uses.setdefault(buffer, Use(section, loop, [phase, phase], [time, time]))
+            use = uses.setdefault(buffer, Use(section, loop, [phase, phase], [time, time], loop, loop))
             is_kept = section != use.section  # a later section may run any number of times
+            if phase == use.phases[0] and loop is not use.first_loop:
+                use.first_loop = None
+            if is_kept or phase > use.phases[1] or loop is not use.last_loop:
+                use.last_loop = loop if phase > use.phases[1] and not is_kept else None
             use.phases[1] = math.inf if is_kept else phase
             use.calls[1] = time
             use.loop = loop if loop is use.loop and not is_kept else None
     return uses
+
+
+def _successions(uses: dict[Buffer, Use]) -> dict[Buffer, Buffer]:
+    """Batches that take another's place, sample by sample, in the loop that reads that for the last time.
+
+    They are then written where the cache has just been reading, and need not be fetched first.
+    """
+    ending: defaultdict[tuple, list[Buffer]] = defaultdict(list)
+    for buffer, use in uses.items():
+        if buffer.sample_size and use.last_loop and use.last_loop.is_over_samples:
+            ending[use.last_loop, buffer.sample_size].append(buffer)
+    found = {}
+    for buffer, use in uses.items():
+        candidates = ending[use.first_loop, buffer.sample_size]
+        if earlier := next((each for each in candidates if uses[each].calls[1] < use.calls[0]), None):
+            candidates.remove(earlier)
+            found[buffer] = earlier
+    return found
 
 
 def _first_fit(requests: dict[Buffer, tuple[int, list[float]]]) -> tuple[dict[Buffer, int], int]:
@@ -85,10 +110,14 @@ def place(sections: Sections, parts: int) -> tuple[dict[Buffer, Affine], int]:
             # A batch that lives within one loop over samples needs room for one chunk only, which stays in cache.
             private[buffer], shift[buffer] = (use.loop.chunk * buffer.sample_size, use.calls), -buffer.sample_size
         else:
-            shared[buffer] = buffer.size, use.phases
-    shared_offsets, shared_size = _first_fit(shared)
+            shared[buffer] = use
+    founders = {buffer: buffer for buffer in shared}  # the first to lie in each one's place
+    for buffer, earlier in _successions(shared).items():
+        founders[buffer] = founders[earlier]
+    lives = {first: (first.size, [shared[first].phases[0], shared[last].phases[1]]) for last, first in founders.items()}
+    shared_offsets, shared_size = _first_fit(lives)
     private_offsets, private_size = _first_fit(private)
-    offsets = {buffer: variable(WORKSPACE) + offset for buffer, offset in shared_offsets.items()}
+    offsets = {buffer: variable(WORKSPACE) + shared_offsets[founder] for buffer, founder in founders.items()}
     for buffer, offset in private_offsets.items():
         offsets[buffer] = variable(WORKSPACE) + PART * private_size + START * shift[buffer] + (shared_size + offset)
     return offsets, shared_size + parts * private_size

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastbp.runtime import layout
+from fastbp.runtime.fetching import add_errands
 from fastbp.runtime.loops import Call, Loop, PythonCall
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.pool import as_word
@@ -40,6 +41,9 @@ class Program:
         self.plan = plan
         self.sections = schedule(plan)
         self._addresses, self.workspace_size = layout.place(self.sections, plan.parts)
+        for section in self.sections:
+            for loop in self.loops(section):
+                add_errands(loop, self.resolve)
         self._segments: dict[str, list[Segment | PythonCall]] = {}
         self._derived = [(plan.inputs[name] - WORKSPACE, of_batch) for name, of_batch in plan.derived.items()]
         phases = itertools.chain(*self.sections.values())
@@ -53,10 +57,11 @@ class Program:
             return start + word.offset * word.dtype.itemsize
         return word if isinstance(word, Affine) else Affine({}, as_word(word))
 
+    def loops(self, section: str = "main") -> Iterator[Loop]:
+        return (loop for phase in self.sections[section] if not isinstance(phase, PythonCall) for loop in phase)
+
     def calls(self, section: str = "main") -> Iterator[tuple[Loop, Call]]:
-        for phase in self.sections[section]:
-            if not isinstance(phase, PythonCall):
-                yield from ((loop, call) for loop in phase for call in loop.calls)
+        return ((loop, call) for loop in self.loops(section) for call in loop.calls)
 
     def segments(self, section: str = "main") -> list[Segment | PythonCall]:
         """A section's kernels are compiled when it first runs."""

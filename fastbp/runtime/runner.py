@@ -2,16 +2,32 @@
 
 The work of a phase is split into a fixed number of parts, and a phase starts when all parts of the one before
 are done. Workers claim parts, their own first. Results depend on the parts alone, never on which threads turn
-up: one worker can do them all.
+up: one worker can do them all, and two may trade theirs halfway.
 """
 
 from typing import NamedTuple
 
 from numba import njit, prange
 
+from fastbp.runtime import trading
 from fastbp.runtime.compiler import OPTIONS, kernel
+from fastbp.runtime.fetching import LIST_WORDS, list_errand
 from fastbp.runtime.jobs import MAX_WORDS, Job, share
-from fastbp.runtime.symbols import BATCH, COUNT, FIRST_SAMPLE, FRAME, PART, RESUMED, SPAN, START, STEP, WORKSPACE
+from fastbp.runtime.symbols import (
+    BATCH,
+    COUNT,
+    ERRANDS,
+    FIRST_SAMPLE,
+    FRAME,
+    NEXT_SPAN,
+    PART,
+    RESUMED,
+    SPAN,
+    START,
+    STEP,
+    WORKSPACE,
+)
+from fastbp.runtime.trading import ALL_CALLS, Market, Place
 from fastbp.runtime.waiting import wait_a_moment
 from fastbp.simd.bridge import Index, Pointer, formula
 from fastbp.simd.memory import address_of, is_null, local
@@ -29,9 +45,11 @@ from fastbp.simd.system import (
 PATIENCE = 200  # spins before a waiting worker looks for parts that nobody has claimed
 
 # A run has a *frame* of words to itself: a `Job`; a `Run` and the `Tables`, the arguments of `work`; the words
-# that the workers share, each in a cache line of its own and with one claim for each part; then the run's inputs.
-LINE = 16
+# that the workers share, each in a cache line of its own; a line for each part, with its claim and a worker's stall;
+# then the run's inputs.
+LINE = trading.STRIDE
 FINISHED, FAULT, CLAIMS = 2 * LINE, 3 * LINE, 4 * LINE
+STALLS = CLAIMS + 1
 
 
 class LoopRow(NamedTuple):
@@ -55,6 +73,7 @@ class CallRow(NamedTuple):
     stop_word: int
     first_term: int
     stop_term: int
+    item_flops: int
 
 
 class TermRow(NamedTuple):
@@ -68,6 +87,7 @@ class Tables(NamedTuple):
     call_count: int
     input_count: int  # the variables from WORKSPACE on
     phases: Pointer  # where each phase's loops start, and where the last one's stop
+    checkpoints: Pointer  # of each phase: see `trading.py`
     loops: Pointer
     calls: Pointer
     terms: Pointer
@@ -129,37 +149,77 @@ def items_of_part(items: int, grain: int, part: int, parts: int) -> tuple[int, i
     return first * grain, (first + count) * grain
 
 
-@njit(inline="always", **OPTIONS)  # or it would be compiled twice
-def run_part(tables: Tables, phase: int, part: int, variables: Pointer, arguments: Pointer, ticks: Pointer) -> None:
+class Desk(NamedTuple):
+    """What one worker works with."""
+
+    variables: Pointer
+    arguments: Pointer  # room for one call's
+    ticks: Pointer
+    market: Market
+
+
+@njit(inline="always", **OPTIONS)  # here and below, or it would be compiled twice
+def make_call(tables: Tables, index: int, desk: Desk) -> None:
+    call, variables, arguments = call_row(tables, index), desk.variables, desk.arguments
+    for word in range(call.first_word, call.stop_word):
+        arguments[word - call.first_word] = tables.words[word]
+    for term_index in range(call.first_term, call.stop_term):
+        term = term_row(tables, term_index)
+        arguments[term.word] += term.coefficient * variables[term.variable]
+    before = 0 if is_null(desk.ticks) else clock()
+    call_address(call.address, arguments)
+    if not is_null(desk.ticks):
+        desk.ticks[variables[PART] * tables.call_count + index] += clock() - before
+
+
+@njit(inline="always", **OPTIONS)
+def go_on(tables: Tables, phase: int, place: Place, checkpoint: int, desk: Desk) -> int:
+    """Makes a part's calls from this place on. With a checkpoint, it may stop for a trade. Returns the calls made."""
+    variables, calls = desk.variables, 0
+    variables[PART] = place.part
     for loop_index in range(tables.phases[phase], tables.phases[phase + 1]):
         loop = loop_row(tables, loop_index)
         items = loop.fixed_items + loop.sample_items * variables[BATCH]
-        first, stop = items_of_part(items, loop.grain, part - loop.first_part, loop.parts)
+        first, stop = items_of_part(items, loop.grain, place.part - loop.first_part, loop.parts)
         for start in range(first, stop, loop.chunk):
+            span = min(loop.chunk, stop - start)
             variables[START] = start
-            variables[SPAN] = min(loop.chunk, stop - start)
-            variables[COUNT] = min(variables[SPAN], items - start)  # SPAN is COUNT, rounded up to whole grains
+            variables[SPAN] = span  # COUNT, rounded up to whole grains
+            variables[COUNT] = min(span, items - start)
+            variables[NEXT_SPAN] = min(loop.chunk, stop - start - span)
             variables[RESUMED] = start > first
-            variables[PART] = part
-            for call_index in range(loop.first_call, loop.stop_call):
-                call = call_row(tables, call_index)
-                for word in range(call.first_word, call.stop_word):
-                    arguments[word - call.first_word] = tables.words[word]
-                for term_index in range(call.first_term, call.stop_term):
-                    term = term_row(tables, term_index)
-                    arguments[term.word] += term.coefficient * variables[term.variable]
-                before = 0 if is_null(ticks) else clock()
-                call_address(call.address, arguments)
-                if not is_null(ticks):
-                    ticks[part * tables.call_count + call_index] += clock() - before
+            for index in range(loop.first_call, loop.stop_call):
+                calls += 1
+                if calls > place.calls:
+                    make_call(tables, index, desk)
+                    flops = span * call_row(tables, index).item_flops
+                    if checkpoint and trading.should_stop(desk.market, flops, checkpoint):
+                        return calls
+    return ALL_CALLS
+
+
+@njit(inline="always", **OPTIONS)
+def run_part(tables: Tables, phase: int, part: int, desk: Desk) -> None:
+    """Finishes one part: this one or, if it is the worker's own, perhaps another that it gets in trade."""
+    place = Place(part, 0)
+    checkpoint = tables.checkpoints[phase] if part == desk.market.own else 0
+    if checkpoint:
+        trading.open_stall(desk.market)
+    while place.calls != ALL_CALLS:
+        place = Place(place.part, go_on(tables, phase, place, checkpoint, desk))
+        if checkpoint:
+            place, checkpoint = trading.trade(desk.market, place), 0
 
 
 @kernel
 def work(run: Run, tables: Tables) -> None:
     """Runs the phases `run.steps` times, or until a kernel has reported a fault."""
     frame, parts = run.frame, run.parts
-    variables, arguments = local(WORKSPACE + tables.input_count, frame), local(MAX_WORDS, frame)
-    variables[FRAME] = address_of(frame)
+    variables, errands = local(WORKSPACE + tables.input_count, frame), local(LIST_WORDS, frame)
+    market = Market(frame + STALLS, parts, run.worker, tables.yield_address)
+    desk = Desk(variables, local(MAX_WORDS, frame), run.ticks, market)
+    list_errand(errands, 0, 0, 0, 0)
+    variables[FRAME], variables[ERRANDS] = address_of(frame), address_of(errands)
     for index in range(tables.input_count):
         variables[WORKSPACE + index] = frame[CLAIMS + parts * LINE + index]
     mode = float_mode()
@@ -177,7 +237,7 @@ def work(run: Run, tables: Tables) -> None:
                 if claimed:
                     # A part that follows a fault sees it, for the fault came before its phase was finished.
                     if not atomic_load(frame + FAULT):
-                        run_part(tables, turn % tables.phase_count, part, variables, arguments, run.ticks)
+                        run_part(tables, turn % tables.phase_count, part, desk)
                     atomic_add(frame + FINISHED, 1)
             else:
                 spins = wait_a_moment(spins, tables.yield_address)

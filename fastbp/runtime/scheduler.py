@@ -18,7 +18,7 @@ from fastbp.runtime import symbols
 from fastbp.runtime.footprints import Access
 from fastbp.runtime.loops import Loop, Phase, PythonCall, Sections
 from fastbp.runtime.plan import VERDICT, Plan
-from fastbp.runtime.symbols import Affine, Buffer, Reference, coefficient
+from fastbp.runtime.symbols import Buffer, Reference, coefficient, memory_of
 
 CONSTANTS = "constants"  # the section that need only run again once the weights have changed
 
@@ -83,12 +83,6 @@ def _spread(loops: Iterable[Loop], parts: int) -> list[Loop]:
             first += count
         spread.append(loop)
     return spread
-
-
-def memory_of(reference: Reference) -> Hashable:
-    """The same for all pointers into one buffer, array or input."""
-    base = reference.base
-    return tuple(base.terms) if isinstance(base, Affine) else id(base)
 
 
 def _accesses(loop: Loop) -> Iterator[Access]:

@@ -15,6 +15,7 @@ from fastbp.runtime.loops import Loop
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.pool import Launcher, as_word
 from fastbp.runtime.symbols import BATCH, Affine, coefficient
+from fastbp.runtime.trading import checkpoint_of
 from fastbp.runtime.waiting import YIELD_ADDRESS
 
 INDEX = np.dtype(np.int64)
@@ -36,14 +37,14 @@ class Stopped(Exception):
         self.kind = kind  # of the error that the user gets
 
 
-def _tables(phases: list[list[Loop]], resolve: Callable[[Any], Affine]) -> list[np.ndarray]:
-    """The phases, loops, calls, terms and words of `runner.Tables`."""
+def _tables(phases: list[list[Loop]], parts: int, resolve: Callable[[Any], Affine]) -> list[np.ndarray]:
+    """The phases, checkpoints, loops, calls, terms and words of `runner.Tables`."""
     loops, calls, terms, words = list[int](), list[int](), list[int](), list[int]()
     call_count = 0
     for loop in itertools.chain(*phases):
         items = resolve(loop.items)
-        sharing = items.constant, coefficient(items, BATCH), loop.grain, loop.chunk, loop.parts.start, len(loop.parts)
-        loops += runner.LoopRow(*sharing, call_count, call_count + len(loop.calls))
+        turns = items.constant, coefficient(items, BATCH), loop.grain, loop.chunk
+        loops += runner.LoopRow(*turns, loop.parts.start, len(loop.parts), call_count, call_count + len(loop.calls))
         call_count += len(loop.calls)
         for call in loop.calls:
             assert len(call.words) <= MAX_WORDS
@@ -57,9 +58,11 @@ def _tables(phases: list[list[Loop]], resolve: Callable[[Any], Affine]) -> list[
                 for name, factor in value.terms.items():
                     terms += runner.TermRow(index, name, factor) if factor else ()
             entry = entry_address(call.kernel, call.description)
-            calls += runner.CallRow(entry, first_word, len(words), first_term, len(terms) // TERM_WIDTH)
+            item_flops = round(call.flops / max(1, loop.most_items))
+            calls += runner.CallRow(entry, first_word, len(words), first_term, len(terms) // TERM_WIDTH, item_flops)
     starts = list(itertools.accumulate(map(len, phases), initial=0))
-    return [np.array(table, INDEX) for table in (starts, loops, calls, terms, words)]
+    checkpoints = [checkpoint_of(phase, parts) for phase in phases]
+    return [np.array(table, INDEX) for table in (starts, checkpoints, loops, calls, terms, words)]
 
 
 class Segment:
@@ -67,7 +70,7 @@ class Segment:
 
     def __init__(self, phases: list[list[Loop]], plan: Plan, resolve: Callable[[Any], Affine]) -> None:
         self.calls = [call for phase in phases for loop in phase for call in loop.calls]
-        self._faults, self._arrays = plan.faults, _tables(phases, resolve)
+        self._faults, self._arrays = plan.faults, _tables(phases, plan.parts, resolve)
         self._run_workers = _launcher(plan.parts)
         counts = len(phases), len(self.calls), 2 + len(plan.inputs)
         tables = runner.Tables(*counts, *self._arrays, YIELD_ADDRESS)  # type: ignore[call-arg]

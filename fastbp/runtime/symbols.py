@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,9 @@ import numpy as np
 from fastbp.simd.bridge import Index
 
 # The runner's variables. Those from WORKSPACE on come with each run.
-START, COUNT, SPAN, RESUMED, PART, STEP, FIRST_SAMPLE, FRAME, WORKSPACE, BATCH, FIRST_INPUT = range(11)
+START, COUNT, SPAN, RESUMED, PART, STEP, FIRST_SAMPLE, FRAME = range(8)
+NEXT_SPAN, ERRANDS, WORKSPACE, BATCH, FIRST_INPUT = range(8, 13)
+WORD = np.dtype(np.int64)
 
 _AFTER_HEADER = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
@@ -85,6 +87,12 @@ class Reference:
     def at_home(self) -> Reference:
         home = self.base.home if isinstance(self.base, Buffer) else None
         return home + self.offset if home else self
+
+
+def memory_of(reference: Reference) -> Hashable:
+    """The same for all pointers into one buffer, array or input."""
+    base = reference.base
+    return tuple(base.terms) if isinstance(base, Affine) else id(base)
 
 
 def reference(array: np.ndarray) -> Reference:

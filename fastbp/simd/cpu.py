@@ -36,3 +36,5 @@ IS_ARM = ARCHITECTURE in ("aarch64", "arm64")
 
 _features = FEATURES.split(",")
 CPU = AVX512 if "+avx512f" in _features else AVX2 if "+avx2" in _features else NEON if IS_ARM else GENERIC
+# How LLVM's assembly names a register that holds one vector. There is none where AVX2 runs the tiles of AVX-512.
+VECTOR_REGISTER = "w" if IS_ARM else "v" if IS_X86 and not (CPU is AVX512 and "-avx512f" in _features) else ""

@@ -275,6 +275,13 @@ def prefetch(pointer: Pointer) -> None:
 
 
 @formula
+def prefetch_far(address: Index) -> None:
+    """As `prefetch`, into the second cache, for what is not needed soon."""
+    pointer = BUILDER.get().inttoptr(as_index(address), cgutils.voidptr_t)
+    call_llvm("llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+
+
+@formula
 def square_tile(like: Pointer) -> TileShape:
     return TileShape(lanes(like), 1, lanes(like))
 

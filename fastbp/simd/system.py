@@ -4,8 +4,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from fastbp.simd.bridge import Index, Pointer, formula
-from fastbp.simd.cpu import IS_ARM, IS_X86
+from fastbp.simd.bridge import Index, Pointer, Vector, formula
+from fastbp.simd.cpu import IS_ARM, IS_X86, VECTOR_REGISTER
 from fastbp.simd.values import BUILDER, INT32, INT64, Scalar, as_index, call_llvm
 
 FLUSH_TO_ZERO = 0x8040 if IS_X86 else 1 << 24  # the bits of the floating-point mode that treat denormals as 0
@@ -57,11 +57,24 @@ def pause() -> None:
         call_llvm("llvm.aarch64.hint", ir.VoidType(), INT32(1))
 
 
+def _empty_assembly(*vectors: ir.Value) -> None:
+    """LLVM must have these in registers here, and may neither copy this point nor move a load past it."""
+    signature = ir.FunctionType(ir.VoidType(), [vector.type for vector in vectors])
+    nothing = ir.InlineAsm(signature, "", ",".join(str(VECTOR_REGISTER) * len(vectors)), side_effect=True)
+    BUILDER.get().call(nothing, vectors, attrs=("convergent", "nounwind"))
+
+
+@formula
+def finish_first(tile: Vector) -> None:
+    """Keeps later loads behind the work on this tile. Left alone, LLVM may load so far ahead that it runs out of
+    registers, and keeps sums in memory. It emits no instruction, and the loop around it is not unrolled."""
+    _empty_assembly(*(tile.vectors if VECTOR_REGISTER else ()))
+
+
 @formula
 def do_not_unroll() -> None:
     """Keeps the loop around it as it is written, which is faster for one of a few turns. It emits no instruction."""
-    nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
-    BUILDER.get().call(nothing, [], attrs=("convergent", "nounwind"))
+    _empty_assembly()
 
 
 @formula

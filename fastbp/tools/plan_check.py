@@ -16,8 +16,7 @@ from fastbp.runtime.footprints import HOLE, Access, Along, reads, writes
 from fastbp.runtime.loops import Call, Loop, PythonCall
 from fastbp.runtime.plan import VERDICT
 from fastbp.runtime.program import Program
-from fastbp.runtime.scheduler import memory_of
-from fastbp.runtime.symbols import Affine, Buffer, Reference
+from fastbp.runtime.symbols import Affine, Buffer, Reference, memory_of
 from fastbp.tools import shadow
 
 ONE = symbols.FRAME  # the column of a turn that holds 1, for a word's constant

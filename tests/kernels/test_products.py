@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import fastbp as fb
 from fastbp import ops
 from fastbp.kernels import matmul
+from fastbp.runtime.fetching import ERRANDS
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.program import Program
 from fastbp.runtime.sizing import Sizing
@@ -45,6 +46,7 @@ def test_the_micro_kernel_on_every_partial_tile(rng, dtype, tile):
             matmul.Result(c, offsets, 0, 1),
             sizes,
             matmul.Finish(bias),
+            ERRANDS,
         )
     Program(plan).run(Workspace(), 1, {})
     for c, (rows, columns) in zip(results, cases, strict=True):
