@@ -8,14 +8,16 @@ from functools import wraps
 
 import numpy as np
 
-from fastbp.graph.ops.elementwise import Activate, Hadamard
-from fastbp.graph.ops.linear import Activated, Linear, LinearGradient, MatMul
+from fastbp.graph.geometry import Convolution
+from fastbp.graph.ops.elementwise import Activate, ElementwiseOp, Hadamard
+from fastbp.graph.ops.linear import Activated, Convolve, Linear, LinearGradient, MatMul, PooledFilterGradient
 from fastbp.graph.ops.norms import NormaliseBatch, ScaleAndShift
 from fastbp.graph.ops.outside import StartSection
-from fastbp.graph.ops.shapes import Transpose, View
-from fastbp.graph.ops.windows import MaxPool
+from fastbp.graph.ops.shapes import SumOverBatch, Transpose, View
+from fastbp.graph.ops.windows import Adjoint, MaxPool
 from fastbp.graph.symbolic import Builder
 from fastbp.graph.values import Node, Value, count_readers
+from fastbp.kernels.im2row import Window
 
 Rewrite = Callable[[Sequence[Node], Sequence[Value]], list[Node]]
 
@@ -150,6 +152,42 @@ def keep_signs(node: Node, draft: _Draft) -> list[Node] | None:
     if not (maker and isinstance(maker.op, Activate) and maker.op.f.sign):
         return None
     return [node._replace(inputs=(node.inputs[0], maker.outputs[2]))]
+
+
+def use_winners(pays: Callable[[Convolution, Window], bool]) -> Rewrite:
+    """Before a max-pool, δ is zero but at the winners. A bias's gradient needs only those, and the filters' may too."""
+
+    @_rewrite
+    def visit(node: Node, draft: _Draft) -> list[Node] | None:
+        unpool = draft.maker(node.inputs[0]) if isinstance(node.op, SumOverBatch | LinearGradient) else None
+        if not (unpool and isinstance(unpool.op, Adjoint) and isinstance(pool := unpool.op.forward, MaxPool)):
+            return None
+        if not isinstance(node.op, LinearGradient):
+            is_by_channel = node.outputs[0].size == unpool.op.shape[-1]
+            return [node._replace(inputs=unpool.inputs[:1])] if is_by_channel else None
+        (_, x, w, *_), (dx, dw) = node.inputs, node.outputs
+        op = PooledFilterGradient(node.op.forward, pool.sliding, unpool.op.shape)
+        if not (isinstance(op.forward, Convolve) and pays(op.forward.geometry(x.shape, w.shape), op.pool)):
+            return None
+        return [Node(op, (*unpool.inputs, x, w), (dw,), node.label), node._replace(outputs=(dx, dw.like()))]
+
+    return visit
+
+
+@_rewrite
+def open_norms(node: Node, draft: _Draft) -> list[Node] | None:
+    """A batch norm's scale and shift become element-wise nodes, to join a residual sum or an activation after it."""
+    found = []
+    for y in dict.fromkeys(node.inputs) if isinstance(node.op, ElementwiseOp) else ():
+        if (norm := draft.private_maker(y)) and isinstance(norm.op, NormaliseBatch):
+            with Builder() as builder:
+                builder.label = norm.label
+                x, centre, scale, shift = map(builder.wrap, (norm.inputs[0], *norm.outputs[1:4]))
+                (x - centre) * scale + shift
+            *first, last = builder.nodes
+            draft.replace(norm, norm._replace(outputs=(y.like(), *norm.outputs[1:])))
+            found += [*first, last._replace(outputs=(y,))]
+    return [*found, node]
 
 
 def recompute_norms(nodes: Sequence[Node], kept: Sequence[Value], least_size: float) -> list[Node]:

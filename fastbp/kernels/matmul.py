@@ -64,7 +64,8 @@ class Left(NamedTuple):
 class Right(NamedTuple):
     """B[g, k, j] = data[g·step + k·stride + (j − j % width)·spread + j % width], for a tile `width` wide.
 
-    A row-major matrix has spread 1; packed panels have stride `width` and spread `depth`.
+    A row-major matrix has spread 1; packed panels have stride `width` and spread `depth`. To take only some
+    rows, a table of their offsets may stand for the stride.
     """
 
     data: Pointer
@@ -176,7 +177,7 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                     a_rows = look_up(shape, a.rows, row, size.rows)
                     c_rows = look_up(shape, c.rows, row, size.rows)
                     for left in range(first, min(first + size.column_block, size.columns), shape.width):
-                        b_row = b.data + (group * b.step + top * b.stride + left * b.spread)
+                        panel = b.data + (group * b.step + left * b.spread)
                         start, count = group * c.step + left, size.columns - left
                         if bottom - top >= 32:  # long enough for C's tile to arrive
                             fetch_tile(shape, c.data + start, c_rows)
@@ -188,8 +189,8 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                             prefetch_far(wanted)
                             wanted += pace
                             a_column = a.data + (group * a.step + offset_of(a.columns, k))
-                            sums = add_outer(shape, sums, a_column, a_rows, row_of(b, sums, b_row, count), left)
-                            b_row += b.stride
+                            b_row = row_of(b, sums, panel + offset_of(b.stride, k), count)
+                            sums = add_outer(shape, sums, a_column, a_rows, b_row, left)
                         if c.accumulate or top:
                             sums = plus_tile(sums, c.data + start, c_rows, count)
                         if bottom == size.depth:

@@ -35,22 +35,22 @@ def _update_accesses(update: Update, *moments: Pointer) -> Accesses:
 
 
 @kernel
-def squared_norm(gradients: Pointer, count: int, total: Pointer, fault: Fault) -> None:
-    """total = Σ g², in float64. It is a fault if that is not finite."""
+def squared_norm(gradients: Pointer, count: int, total: Pointer, resumed: int, fault: Fault) -> None:
+    """total = Σ g², in float64, or that added to it. It is a fault if that is not finite."""
     line = zeros(one_line(gradients), gradients)
     squares = cast(line, total)
     for i in range(0, count, one_line(gradients).width):
         value = cast(load_like(line, gradients + i), total)
         squares += value * value
-    total[0] = lane_sum(squares)
+    total[0] = lane_sum(squares) + (total[0] if resumed else 0.0)
     if not math.isfinite(total[0]):
         report_fault(fault)
 
 
 @footprint(squared_norm)
-def _(gradients: Pointer, count: Index, total: Pointer, fault: Fault) -> Accesses:
+def _(gradients: Pointer, count: Index, total: Pointer, resumed: Index, fault: Fault) -> Accesses:
     yield reads(gradients, count)
-    yield writes(total, 1)
+    yield writes(total, 1, adding=resumed)
 
 
 @kernel
@@ -143,23 +143,25 @@ def _(update: Update, second: Pointer, first: Pointer, velocity: Pointer, *setti
 
 @kernel
 def add_penalty(
-    weights: Pointer, gradients: Pointer, count: int, alpha: float, result: Pointer, total: Pointer
+    weights: Pointer, gradients: Pointer, count: int, alpha: float, result: Pointer, total: Pointer, resumed: int
 ) -> None:
-    """g += α·w / S and total = Σ w², where S = result[1] is the batch's total weight."""
+    """g += α·w / S and total = Σ w², or that added to it. S = result[1] is the batch's total weight."""
     squares, scale = cast(splat(0, weights), total), alpha / result[1] if result[1] else 0.0
     for i in range(0, count, lanes(weights)):
         w = load(weights + i)
         store(gradients + i, load(gradients + i) + w * scale)
         squares += cast(w * w, total)
-    total[0] = lane_sum(squares)
+    total[0] = lane_sum(squares) + (total[0] if resumed else 0.0)
 
 
 @footprint(add_penalty)
-def _(weights: Pointer, gradients: Pointer, count: Index, alpha: float, result: Pointer, total: Pointer) -> Accesses:
+def _(
+    weights: Pointer, gradients: Pointer, count: Index, alpha: float, result: Pointer, total: Pointer, resumed: Index
+) -> Accesses:
     yield reads(weights, count)
     yield reads(result + 1, 1)
     yield updates(gradients, count)
-    yield writes(total, 1)
+    yield writes(total, 1, adding=resumed)
 
 
 @kernel

@@ -1,6 +1,5 @@
 """Convolution as matrix products with φ(x), for any window. A dense layer is its 1×1 case."""
 
-import itertools
 import math
 
 import numpy as np
@@ -8,9 +7,10 @@ import numpy as np
 from fastbp.graph.geometry import Convolution
 from fastbp.kernels import im2row
 from fastbp.kernels.im2row import Axis, Window
-from fastbp.lowering import products, thresholds, weight_gradients
+from fastbp.lowering import products, regions, thresholds, weight_gradients
 from fastbp.lowering.epilogues import NOTHING, Epilogue, finish_in_place, staged
-from fastbp.lowering.operands import View, Weights, grid, steps
+from fastbp.lowering.operands import Piece, View, Weights, choose_tile, grid, steps
+from fastbp.lowering.regions import Regions
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
 
@@ -29,7 +29,7 @@ def scatter(plan: Plan, rows: Tensor, window: Window, x: Tensor) -> None:
     block.call(im2row.col2im, rows.at(block.sample), x.at(block.sample), window, block.first, block.count)
 
 
-def _with_padding(plan: Plan, x: Tensor, window: Window) -> Tensor:
+def with_padding(plan: Plan, x: Tensor, window: Window) -> Tensor:
     """The image that the windows cover. A padded image is φ(x) for a window one line high and as wide as it is."""
     if not (window.y.is_padded or window.x.is_padded):
         return x.reshape((window.y.size, window.x.size, window.channels))
@@ -39,12 +39,16 @@ def _with_padding(plan: Plan, x: Tensor, window: Window) -> Tensor:
     return gather(plan, x, Window(lines, whole_line, window.channels)).reshape((height, width, window.channels))
 
 
-def _view(plan: Plan, conv: Convolution, image: Tensor, rows: list[np.ndarray], taps: list[np.ndarray]) -> View:
+def _readable(plan: Plan, conv: Convolution, image: Tensor) -> Tensor:
+    """A depthwise product reads whole vectors of channels."""
+    return staged(plan, image) if conv.is_depthwise else image
+
+
+def _view(conv: Convolution, image: Tensor, rows: list[np.ndarray], taps: list[np.ndarray]) -> View:
     """A view of an image, from the positions and the kernel offsets along y and x."""
     pixel, line = image.channels, image.shape[1] * image.channels
     rows_at, taps_at = grid(rows[0] * line, rows[1] * pixel), grid(taps[0] * line, taps[1] * pixel)
     groups = 1 if conv.is_depthwise else conv.groups
-    image = staged(plan, image) if conv.is_depthwise else image
     return View(image, rows_at, image.channels // groups, taps_at, groups, conv.is_depthwise)
 
 
@@ -53,9 +57,9 @@ def _patches(plan: Plan, conv: Convolution, x: Tensor) -> View:
     window, axes = conv.window, conv.window[:2]
     if any(axis.is_padded for axis in axes) and conv.positions * conv.taps <= window.y.reach * window.x.reach:
         rows = gather(plan, x, window).reshape((conv.positions, conv.taps, window.channels))
-        return _view(plan, conv, rows, [steps(conv.positions), steps(1)], [steps(1), steps(conv.taps)])
+        return _view(conv, rows, [steps(conv.positions), steps(1)], [steps(1), steps(conv.taps)])
     positions, taps = [steps(a.out, a.stride) for a in axes], [steps(a.kernel, a.dilation) for a in axes]
-    return _view(plan, conv, _with_padding(plan, x, window), positions, taps)
+    return _view(conv, _readable(plan, conv, with_padding(plan, x, window)), positions, taps)
 
 
 def filters(conv: Convolution, w: Reference, taps: np.ndarray, transposed: bool) -> Weights:
@@ -68,14 +72,44 @@ def filters(conv: Convolution, w: Reference, taps: np.ndarray, transposed: bool)
     return Weights(w, starts, depth, columns, conv.filters, transposed, conv.groups, outputs)
 
 
+def _pieces(plan: Plan, conv: Convolution, cut: Regions, source: Tensor, target: Tensor) -> list[Piece]:
+    """One for each region of the product that makes the image `target` from the image `source`."""
+    source, pieces = _readable(plan, conv, source), []
+    for y, x in cut.pairs():
+        a = _view(conv, source, [y.sources, x.sources], [y.shifts, x.shifts])
+        c = View(target, grid(y.positions * target.shape[1], x.positions) * target.channels, target.channels)
+        pieces.append(Piece(a, c, grid(y.taps * conv.window.x.kernel, x.taps)))
+    return pieces
+
+
+def _without_padding(plan: Plan, conv: Convolution, whole: Regions, source: Tensor, target: Tensor) -> Regions | None:
+    tile = choose_tile(plan.dtype, plan.capacity * target.pixels, target.channels // conv.groups, conv.is_depthwise)
+    return regions.without_padding(plan, whole, source.shape, tile, source.channels // conv.groups, target.channels)
+
+
+def _forward_regions(plan: Plan, conv: Convolution, x: Tensor, y: Tensor) -> Regions | None:
+    if not (conv.window.y.is_padded or conv.window.x.is_padded):
+        return None
+    whole = Regions(regions.forward_strips(conv.window.y), regions.forward_strips(conv.window.x))
+    return _without_padding(plan, conv, whole, x, y)
+
+
 def forward(plan: Plan, conv: Convolution, x: Tensor, w: Reference, y: Tensor, epilogue: Epilogue) -> None:
     """y = epilogue(φ(x)·F)"""
-    products.product(plan, _patches(plan, conv, x), filters(conv, w, steps(conv.taps), False), View.of(y), epilogue)
+    weights = filters(conv, w, steps(conv.taps), transposed=False)
+    if cut := _forward_regions(plan, conv, x, y):
+        products.product(plan, _pieces(plan, conv, cut, x, y), weights, epilogue, cut.samples)
+    else:
+        products.product(plan, [Piece(_patches(plan, conv, x), View.of(y))], weights, epilogue)
 
 
 def weight_gradient(plan: Plan, conv: Convolution, x: Tensor, delta: Tensor, out: Reference) -> None:
-    """∂F = φ(x)ᵀ·δ"""
-    weight_gradients.weight_gradient(plan, _patches(plan, conv, x), delta, out)
+    """∂F = φ(x)ᵀ·δ. Each region adds to all its taps' gradients, which only those of groups are small enough for."""
+    cut = conv.groups > 1 and _forward_regions(plan, conv, x, delta)
+    if cut and math.prod(len(strip.taps) for strip in cut.pairs()[0]) == conv.taps:
+        weight_gradients.gradient_by_samples(plan, _pieces(plan, conv, cut, x, delta), out, cut.samples)
+    else:
+        weight_gradients.weight_gradient(plan, _patches(plan, conv, x), delta, out)
 
 
 def _scatters(conv: Convolution) -> bool:
@@ -111,7 +145,7 @@ def _patch_gradients(plan: Plan, conv: Convolution, delta: Tensor, w: Reference)
     rows = plan.tensor((conv.positions, groups * conv.taps * inputs))
     grouped = View(delta, steps(conv.positions, conv.filters), outputs, groups=groups)
     transposed = Weights(w, steps(1), outputs, conv.taps * inputs, conv.filters, True, groups, outputs)
-    products.product(plan, grouped, transposed, View.of(rows), NOTHING)
+    products.product(plan, [Piece(grouped, View.of(rows))], transposed, NOTHING)
     if groups == 1:
         return rows
     # From (group, tap, channel) to (tap, group, channel): φ for a window one tap wide and as high as the groups.
@@ -119,34 +153,17 @@ def _patch_gradients(plan: Plan, conv: Convolution, delta: Tensor, w: Reference)
     return gather(plan, rows, Window(lines, Axis(conv.taps, conv.taps), inputs))
 
 
-def _phases(axis: Axis) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """For each remainder of an input's position by the stride: those inputs, the kernel offsets that reach them,
-    and for each offset, which output reads the first of them."""
-    phases = []
-    for first in range(min(axis.stride, axis.size)):
-        outputs, remainders = np.divmod(first + axis.before - steps(axis.kernel, axis.dilation), axis.stride)
-        reaches = remainders == 0
-        phases.append((np.arange(first, axis.size, axis.stride), np.flatnonzero(reaches), outputs[reaches]))
-    return phases
-
-
 def _gather_input_gradient(
     plan: Plan, conv: Convolution, delta: Tensor, w: Reference, dx: Tensor, epilogue: Epilogue
 ) -> None:
     """∂x as convolutions of δ, one for each phase of the stride, so that nothing is scattered."""
-    y, x, channels = conv.window
-    phases, covered = [_phases(y), _phases(x)], []
-    for axis, along in zip((y, x), phases, strict=True):
-        low = min([0] + [int(outputs.min()) for _, taps, outputs in along if len(taps)])
-        high = max([axis.out] + [int(outputs.max()) + len(inputs) for inputs, taps, outputs in along if len(taps)])
-        covered.append(Axis(axis.out, high - low, before=-low))
-    image = _with_padding(plan, delta, Window(covered[0], covered[1], conv.filters))
-    is_one_phase = y.stride == x.stride == 1
-    for (ys, y_taps, y_outputs), (xs, x_taps, x_outputs) in itertools.product(*phases):
-        offsets = [y_outputs + covered[0].before, x_outputs + covered[1].before]
-        a = _view(plan, conv, image, [steps(len(ys)), steps(len(xs))], offsets)
-        c = View(dx, grid(ys * x.size, xs) * channels, channels)
-        weights = filters(conv, w, grid(y_taps * x.kernel, x_taps), transposed=True)
-        products.product(plan, a, weights, c, epilogue if is_one_phase else NOTHING)
-    if not is_one_phase:  # in one pass, what it saved comes from memory in order
-        finish_in_place(plan, dx, epilogue)
+    whole = Regions(regions.backward_strips(conv.window.y), regions.backward_strips(conv.window.x))
+    if not (cut := _without_padding(plan, conv, whole, delta, dx)):
+        y, x = regions.cover(whole.y, delta.shape[0]), regions.cover(whole.x, delta.shape[1])
+        delta = with_padding(plan, delta, Window(y, x, conv.filters))
+        cut = Regions([strip.moved(y.before) for strip in whole.y], [strip.moved(x.before) for strip in whole.x])
+    pieces = _pieces(plan, conv, cut, delta, dx)
+    weights = filters(conv, w, steps(conv.taps), transposed=True)
+    if len(pieces) == 1 and len(pieces[0].a.taps) == conv.taps:
+        pieces = [pieces[0]._replace(taps=None)]
+    products.product(plan, pieces, weights, epilogue, cut.samples)

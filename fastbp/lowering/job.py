@@ -15,7 +15,7 @@ from fastbp.graph.ops.outside import Load, StartSection, Store
 from fastbp.graph.symbolic import Builder, Symbolic, emit, emit_all
 from fastbp.graph.values import Graph, Kind, Shape, Value, pruned
 from fastbp.kernels import copying
-from fastbp.lowering import thresholds
+from fastbp.lowering import pooled_gradient, thresholds
 from fastbp.lowering.lowerer import Lowerer
 from fastbp.runtime.loops import Label
 from fastbp.runtime.plan import FIRST_SAMPLE, Plan
@@ -108,7 +108,16 @@ class Job(Builder):
         recompute = partial(
             rewrites.recompute_norms, least_size=cached_bytes / self.plan.capacity / self.plan.dtype.itemsize
         )
-        passes = rewrites.fuse_activations, rewrites.fuse_hadamards, rewrites.keep_signs, recompute, fuse_elementwise
+        passes = (
+            rewrites.use_winners(partial(pooled_gradient.pays, self.plan)),
+            pruned,
+            rewrites.fuse_activations,
+            rewrites.fuse_hadamards,
+            rewrites.keep_signs,
+            rewrites.open_norms,
+            recompute,
+            fuse_elementwise,
+        )
         self._rewrite(passes, [value for value in self._outputs if value in stored])
         Lowerer(self.plan, self.nodes, self._given).run()
         return self.plan

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,20 @@ class View:
 
     def row_table(self, samples: int) -> np.ndarray:
         return np.concatenate([grid(steps(samples, self.tensor.size), self.rows), steps(thresholds.AHEAD, 0)])
+
+
+class Piece(NamedTuple):
+    """Some rows of a product, which take these of the weights' taps, or else all."""
+
+    a: View
+    c: View
+    taps: np.ndarray | None = None
+
+    def chosen(self, stride: int) -> np.ndarray:
+        """The offsets of its taps' rows among those of all the weights, which lie so far apart."""
+        assert self.taps is not None
+        tap_depth = 1 if self.a.depthwise else self.a.channels
+        return grid(self.taps * tap_depth, steps(tap_depth)) * stride
 
 
 @dataclass(frozen=True)

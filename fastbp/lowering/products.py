@@ -5,8 +5,8 @@ weights are split among the parts instead, so that none is read more than once.
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fastbp.kernels.transposing import Stack, transpose
 from fastbp.lowering import thresholds
 from fastbp.lowering.epilogues import NOTHING, Epilogue, finish_in_place
 from fastbp.lowering.operands import (
-    View,
+    Piece,
     Weights,
     add_product,
     blocked,
@@ -36,13 +36,18 @@ from fastbp.simd.values import TileShape
 
 
 class _Product:
-    """C = epilogue(A·W), by one of several schedules."""
+    """C = epilogue(A·W), by one of several schedules. Only those by rows and by columns take it in several pieces."""
 
-    def __init__(self, plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
+    def __init__(self, plan: Plan, pieces: Sequence[Piece], weights: Weights, epilogue: Epilogue, samples: int) -> None:
+        a, c, taps = pieces[0]
         self.plan = plan
         self.a, self.weights, self.c = a, weights, c
+        self.pieces = pieces
+        self.is_whole = taps is None
         self.epilogue = epilogue
-        self.batch_rows = plan.batch * len(a.rows)
+        self.per_sample = sum(len(piece.a.rows) for piece in pieces)
+        self.least_samples = samples
+        self.batch_rows = plan.batch * self.per_sample
         self.rows = plan.most(self.batch_rows)
         self.depth = weights.total_depth
         self.columns = weights.columns
@@ -53,7 +58,7 @@ class _Product:
         self.reads_in_place = can_stay and self.rows <= (
             2 * thresholds.FEW_ROWS * plan.parts if self.is_small else thresholds.FEW_ROWS
         )
-        self.is_plain = weights.is_matrix and a.is_matrix and c.is_whole
+        self.is_plain = self.is_whole and weights.is_matrix and a.is_matrix and c.is_whole
 
     def _can_skip(self, rows: int, columns: int) -> bool:
         """Where a call gets up to so many."""
@@ -76,18 +81,26 @@ class _Product:
         )
         return Extents(1, rows, columns, depth, streams, padded(self.columns, self.tile.width))
 
-    def _multiply(
-        self, block: Block, b: Right, samples: int, row: Index, column: Index, size: Extents, **options: Any
-    ) -> None:
-        a, c, step = self.a, self.c, self.columns if self.weights.groups > 1 else 0
-        left = Left(a.tensor.at(block.sample), reference(a.row_table(samples)) + row, a.columns, a.channels)
-        result = Result(c.tensor.at(block.sample) + column, reference(c.row_table(samples)) + row, step)
-        finish, fused = self.epilogue.finish(self.plan.dtype, block.sample, column), self.epilogue.bodies
-        add_product(block, self.tile, left, b, result, size, finish, fused=fused, **options)
+    def _multiply(self, piece: Piece, block: Block, b: Right, rows: Block, columns: Block) -> None:
+        """Adds the call for these rows and columns of a piece to the block's loop."""
+        (a, c, taps), weights = piece, self.weights
+        if taps is not None:
+            b = b._replace(stride=piece.chosen(b.stride))
+        depth, step = len(a.columns), self.columns if weights.groups > 1 else 0
+        left = Left(a.tensor.at(rows.sample), reference(a.row_table(rows.samples)) + rows.first, a.columns, a.channels)
+        c_rows = reference(c.row_table(rows.samples)) + rows.first
+        result = Result(c.tensor.at(rows.sample) + columns.first, c_rows, step)
+        size = self._sizes(rows.count, columns.count, depth, depth)
+        finish = self.epilogue.finish(self.plan.dtype, rows.sample, columns.first)
+        flops = 2 * weights.groups * self.plan.capacity * len(a.rows) * depth * self.columns * rows.portion
+        skips = self._can_skip(rows.capacity, columns.capacity)
+        add_product(
+            block, self.tile, left, b, result, size, finish, fused=self.epilogue.bodies, flops=flops, skips=skips
+        )
 
     def by_rows(self) -> None:
         """Each part takes its own samples through all of W."""
-        plan, weights, width, per_sample = self.plan, self.weights, self.tile.width, len(self.a.rows)
+        plan, weights, width = self.plan, self.weights, self.tile.width
         if self.reads_in_place:
             b = self._in_place(0)
         elif weights.packed_size(width) * plan.dtype.itemsize <= CPU.block_bytes and not plan.folds_constants:
@@ -95,12 +108,12 @@ class _Product:
             b = weights.pack_whole(plan.each_part(self.columns), Shares(plan, weights.packed_size(width)).own, width)
         else:
             b = weights.pack_shared(plan, plan.split(self.columns, width), width)
-        block = plan.rows(
-            per_sample, math.ceil((self.a.tensor.size + self.c.tensor.size) / per_sample), thresholds.LEAST_ROWS
-        )
-        size = self._sizes(block.count, self.columns, self.depth, self.depth)
-        skips = self._can_skip(block.capacity, self.columns)
-        self._multiply(block, b, block.samples, block.first, 0, size, flops=self.flops, skips=skips)
+        sample_size = self.a.tensor.size + self.c.tensor.size
+        least_samples = max(self.least_samples, thresholds.LEAST_ROWS / self.per_sample)
+        for piece in self.pieces:
+            per_sample = len(piece.a.rows)
+            block = plan.rows(per_sample, math.ceil(sample_size / per_sample), math.ceil(least_samples * per_sample))
+            self._multiply(piece, block, b, block, Block(plan, block.loop, 0, self.columns, self.columns))
 
     def by_columns(self) -> None:
         """Each part takes all samples through its own columns of W."""
@@ -108,16 +121,18 @@ class _Product:
         chunk = self._sizes(self.rows, self.columns, depth, depth).column_block
         kept = plan.folds_constants and self.weights.pack_shared(plan, plan.split(self.columns, tile.width), tile.width)
         grain = skipping_width(plan) if self._can_skip(self.rows, self.columns // plan.parts) else tile.width
-        for block, own in plan.split_both(self.columns, grain, chunk, self.batch_rows):
+        # All pieces use the same columns of W, so they are shared out by whole samples.
+        for block, own in plan.split_both(self.columns, grain, chunk, self.batch_rows if self.is_whole else plan.batch):
             if self.reads_in_place:
                 b = self._in_place(block.first)
             elif kept:
                 b = kept._replace(data=kept.data + block.first * depth)
             else:
                 b = self.weights.pack_whole(block, plan.scratch(block.capacity * depth), tile.width)
-            size = self._sizes(own.count, block.count, depth, depth)
-            skips, flops = self._can_skip(own.capacity, block.capacity), self.flops * own.portion
-            self._multiply(block, b, plan.capacity, own.first, block.first, size, flops=flops, skips=skips)
+            for piece in self.pieces:
+                each = 1 if self.is_whole else len(piece.a.rows)
+                rows = replace(own, first=own.first * each, count=own.count * each, samples=plan.capacity)
+                self._multiply(piece, block, b, rows, block)
 
     def by_depth(self) -> None:
         """Each part takes its own rows of W, whose gradient and update are its work too, so they stay in its cache."""
@@ -199,12 +214,13 @@ class _Product:
         is_narrow = (
             self.is_plain and columns <= thresholds.NARROW_COLUMNS and not (w.transposed or plan.folds_constants)
         )
-        if (self.reads_in_place or is_narrow) and self.c.is_whole and 1 < plan.parts <= depth / (2 * rows):
+        fills_c = self.is_whole and self.c.is_whole
+        if (self.reads_in_place or is_narrow) and fills_c and 1 < plan.parts <= depth / (2 * rows):
             return self.by_depth
         return self.by_columns if 4 * depth * columns > plan.capacity * a.tensor.size else self.by_rows
 
 
-def product(plan: Plan, a: View, weights: Weights, c: View, epilogue: Epilogue) -> None:
-    """C = epilogue(A·W)"""
-    add_calls = _Product(plan, a, weights, c, epilogue).schedule()
+def product(plan: Plan, pieces: Sequence[Piece], weights: Weights, epilogue: Epilogue, samples: int = 1) -> None:
+    """C = epilogue(A·W). If it can, it gives each call at least so many samples."""
+    add_calls = _Product(plan, pieces, weights, epilogue, samples).schedule()
     add_calls()

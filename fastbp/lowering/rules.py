@@ -11,7 +11,7 @@ from fastbp.kernels import randomness as random_kernels
 from fastbp.kernels import softmax
 from fastbp.kernels.activations import Elementwise
 from fastbp.kernels.batch_norm import PerChannel
-from fastbp.lowering import convolution, direct, moving, pooling, reducing, resampling, sparse
+from fastbp.lowering import convolution, direct, moving, pooled_gradient, pooling, reducing, resampling, sparse
 from fastbp.lowering import norms as norm_passes
 from fastbp.lowering.epilogues import Epilogue, scale_and_shift
 from fastbp.lowering.shares import bias_gradient
@@ -81,6 +81,15 @@ def _(op: linear.LinearGradient, request: Request, delta: Tensor, x: Tensor, w: 
 
 
 @lower.register
+def _(
+    op: linear.PooledFilterGradient, request: Request, delta: Tensor, winners: Tensor, x: Tensor, w: Tensor
+) -> Results:
+    dw, conv = request.new(), op.forward.geometry(x.shape, w.shape)
+    pooled_gradient.weight_gradient(request.plan, conv, op.pool, x, delta, winners, dw.data)
+    return [dw]
+
+
+@lower.register
 def _(op: shapes.SumOverBatch, request: Request, delta: Tensor) -> Results:
     total = request.new()
     bias_gradient(request.plan, delta.reshape((delta.size // total.size, total.size)), total.data)
@@ -91,7 +100,8 @@ def _(op: shapes.SumOverBatch, request: Request, delta: Tensor) -> Results:
 def _(op: norms.NormaliseBatch, request: Request, x: Tensor, *weights: Tensor) -> Results:
     _, *kept = request.new_tensors()
     affine = norm_passes.batch_statistics(request.plan, op, x, weights, kept)
-    return scale_and_shift(request.plan, x, affine, request.activation), *kept
+    y = scale_and_shift(request.plan, x, affine, request.activation) if request.are_read[0] else None
+    return y, *kept
 
 
 @lower.register

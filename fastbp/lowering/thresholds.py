@@ -41,6 +41,16 @@ MEMORY_RATIO = 64  # and by which one must exceed the other
 SCATTER_FILTERS = 10  # col2im costs about as much as this many more filters
 GATHER_CHANNELS = 16  # a convolution of δ wastes lanes on fewer
 
+# Regions that leave out the padding. Costs are in multiply-adds of vectors.
+MOST_REGIONS = 64
+MOST_CLIPPED_TAPS = 256
+TILE_COST, CALL_COST, COPY_COST = 4, 200, 10  # to store a sum, to make a call, and to copy a vector
+WORTH_CLIPPING = 0.9  # the share of the cost with a padded copy under which regions are taken
+
+# The filters' gradient from a max-pool's winners
+POOLED_VECTORS, POOLED_SUMS = 4, 12  # at most, in a tile's row and in the whole tile
+UNALIGNED_COST, WINNER_COST = 1.5, 4  # of a vector of a patch, and to find the patch
+
 # Regrouping
 REGROUPING_COST = 1.25  # a strided convolution must gain this much more from Winograd, to pay for the copies
 MOST_JOINED = 16  # neighbouring outputs that count as one

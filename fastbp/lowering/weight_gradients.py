@@ -4,12 +4,24 @@ Each part sums a small gradient over its own samples. A large one is split among
 """
 
 import math
+from collections.abc import Sequence
 
 from fastbp.kernels.matmul import Left, Result, Right
 from fastbp.kernels.transposing import Stack, transpose
 from fastbp.lowering import thresholds
 from fastbp.lowering.epilogues import NOTHING
-from fastbp.lowering.operands import View, Weights, add_product, blocked, can_skip, choose_tile, grid, steps, unpacked
+from fastbp.lowering.operands import (
+    Piece,
+    View,
+    Weights,
+    add_product,
+    blocked,
+    can_skip,
+    choose_tile,
+    grid,
+    steps,
+    unpacked,
+)
 from fastbp.lowering.shares import Shares, odd_lines
 from fastbp.lowering.thresholds import LINE
 from fastbp.runtime.plan import Plan
@@ -21,7 +33,7 @@ from fastbp.simd.values import TileShape
 def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
     """out = Aᵀ·δ, group by group, as one (A's columns, δ's channels) matrix."""
     if delta.channels == 1 and a.is_matrix and a.channels >= LINE:  # one column is also one row: δᵀ·A fills the vectors
-        return _gradient_by_samples(plan, View.of(delta), a.tensor, out)
+        return gradient_by_samples(plan, [Piece(View.of(delta), a)], out)
     size = len(a.columns) * delta.channels
     limit = _own_sum_share(plan, a) * CPU.block_bytes / plan.dtype.itemsize
     tile = choose_tile(plan.dtype, a.channels, delta.channels)
@@ -32,7 +44,7 @@ def weight_gradient(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
     elif size > limit and a.groups == 1 and not a.depthwise and a.channels >= LINE:
         _gradient_by_channels(plan, tile, a, delta, out)
     else:
-        _gradient_by_samples(plan, a, delta, out)
+        gradient_by_samples(plan, [Piece(a, View.of(delta))], out)
 
 
 def _own_sum_share(plan: Plan, a: View) -> float:
@@ -46,20 +58,33 @@ def _own_sum_share(plan: Plan, a: View) -> float:
     return thresholds.OWN_SUM_IN_PLACE if reads_in_place else thresholds.OWN_SUM_PACKED
 
 
-def _gradient_by_samples(plan: Plan, a: View, delta: Tensor, out: Reference) -> None:
-    rows, filters = len(a.columns), delta.channels
-    columns = filters // a.groups
-    tile = choose_tile(plan.dtype, rows, columns, a.depthwise)
-    block = plan.rows(len(a.rows), math.ceil((a.tensor.size + delta.size) / len(a.rows)), thresholds.LEAST_ROWS)
-    shares = Shares(plan, rows * filters)
-    ahead = thresholds.AHEAD if a.channels >= 2 * LINE and not a.depthwise else None
-    depths = reference(a.row_table(block.samples)) + block.first
-    left = Left(a.tensor.at(block.sample), a.columns, depths, a.channels, ahead)
-    right = unpacked(block.of(delta), filters, columns, tile, columns)
-    result = Result(shares.own if plan.parts > 1 else out, steps(rows, filters), columns, block.resumed)
-    size = blocked(plan, tile, a.groups, rows, columns, block.count, thresholds.TRANSPOSED_DEPTH_BLOCK)
-    flops = 2 * plan.capacity * delta.size * rows
-    add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
+def gradient_by_samples(plan: Plan, pieces: Sequence[Piece], out: Reference, samples: int = 1) -> None:
+    """out = Σ Aᵀ·C over the pieces, where C is δ. The first must have all the taps.
+
+    Several pieces need a plan that goes by samples, and a call then gets at least so many.
+    """
+    whole, delta = pieces[0].a, pieces[0].c.tensor
+    filters = delta.channels
+    columns = filters // whole.groups
+    tile = choose_tile(plan.dtype, len(whole.columns), columns, whole.depthwise)
+    per_sample = len(whole.rows) if len(pieces) == 1 else 1
+    least = thresholds.LEAST_ROWS if len(pieces) == 1 else samples
+    block = plan.rows(per_sample, math.ceil((whole.tensor.size + delta.size) / per_sample), least)
+    shares = Shares(plan, len(whole.columns) * filters)
+    ahead = thresholds.AHEAD if whole.channels >= 2 * LINE and not whole.depthwise else None
+    for number, piece in enumerate(pieces):
+        a, rows = piece.a, len(piece.a.columns)
+        depths = reference(a.row_table(block.samples)) + block.first
+        left = Left(a.tensor.at(block.sample), a.columns, depths, a.channels, ahead)
+        right = unpacked(block.of(delta), filters, columns, tile, columns)
+        if len(pieces) > 1:
+            right = right._replace(stride=piece.c.row_table(block.samples))
+        targets = steps(rows, filters) if piece.taps is None else piece.chosen(filters)
+        result = Result(shares.own if plan.parts > 1 else out, targets, columns, 1 if number else block.resumed)
+        depth = block.count * (len(a.rows) // per_sample)
+        size = blocked(plan, tile, a.groups, rows, columns, depth, thresholds.TRANSPOSED_DEPTH_BLOCK)
+        flops = 2 * plan.capacity * len(a.rows) * filters * rows
+        add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
     if plan.parts > 1:
         shares.add_up(block.parts, out)
 

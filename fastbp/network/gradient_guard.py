@@ -1,5 +1,6 @@
 """The pass that finds the gradients' norm, and stops a step before any update if it is not finite."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -54,15 +55,29 @@ def spans(arrays: Arrays, kinds: Mapping[str, int]) -> list[Span]:
     return joined
 
 
+def _block_over(plan: Plan, arrays: Arrays, span: Span, gradients: Reference) -> Block:
+    """If it can, within the loop that makes this gradient, so that each stretch is still in the cache."""
+    slot = arrays.slots[span.first_name]
+    if span.size >= LARGE and slot.stop == span.stop:
+        block = plan.where_written(arrays.pointer(gradients, span.first_name), math.prod(slot.shape), LINE)
+        if block:
+            return block
+    return plan.split(span.size, LINE)
+
+
 def sum_squares(
-    plan: Plan, arrays: Arrays, names: Sequence[str], add_call: Callable[[Block, Span, Reference], None]
+    plan: Plan,
+    arrays: Arrays,
+    names: Sequence[str],
+    gradients: Reference,
+    add_call: Callable[[Block, Span, Reference], None],
 ) -> SquaredNorm:
     """Shares these parameters out. `add_call(block, span, total)` sums the squares of the block's share."""
     pieces = spans(arrays, dict.fromkeys(names, 0))
     squares = plan.buffer(len(pieces) * plan.parts * updates.NORM_STRIDE, np.float64)
     count = 0
     for span in pieces:
-        block = plan.split(span.size, LINE)
+        block = _block_over(plan, arrays, span, gradients)
         add_call(block, span, squares + (PART + count) * updates.NORM_STRIDE)
         count += block.parts
     return SquaredNorm(squares, count)
@@ -71,10 +86,12 @@ def sum_squares(
 def guard_gradients(plan: Plan, arrays: Arrays, names: Sequence[str], gradients: Reference) -> SquaredNorm:
     def add_call(block: Block, span: Span, total: Reference) -> None:
         fault = plan.fault(BAD_GRADIENT)
-        block.call(updates.squared_norm, span.of(gradients, block), block.count, total, fault, moved=span.size)
+        block.call(
+            updates.squared_norm, span.of(gradients, block), block.count, total, block.resumed, fault, moved=span.size
+        )
 
     plan.label = Label("optimizer", "check")
-    return sum_squares(plan, arrays, names, add_call)
+    return sum_squares(plan, arrays, names, gradients, add_call)
 
 
 def explain(stop: Stopped, arrays: Arrays, gradients: np.ndarray, names: Sequence[str]) -> str:

@@ -18,7 +18,7 @@ from fastbp.runtime.footprints import Access, accesses_of
 from fastbp.runtime.loops import Call, Label, Loop, PythonCall
 from fastbp.runtime.runner import Fault
 from fastbp.runtime.sizing import Sizing
-from fastbp.runtime.symbols import Affine, Buffer, Reference, Tensor, variable
+from fastbp.runtime.symbols import Affine, Buffer, Reference, Tensor, memory_of, variable
 from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU
 
@@ -193,6 +193,19 @@ class Plan:
             first, stop = bounds[group : group + 2]
             capacity = math.ceil(self.most(rows) / groups)
             yield block, Block(self, block.loop, first, stop + first * -1, capacity, portion=1 / groups)
+
+    def where_written(self, array: Reference, size: int, grain: int) -> Block | None:
+        """The loop that last wrote this array, as one over its elements, if it takes them in order and in grains."""
+        for loop in reversed(self._loops):
+            if isinstance(loop, PythonCall):
+                return None
+            targets = (access.start.at_home() for call in loop.calls for access in call.accesses if access.writes)
+            for target in targets:
+                if target.extent == array.extent and memory_of(target) == memory_of(array):
+                    row = symbols.coefficient(target.offset, symbols.START)
+                    is_in_order = row * loop.most_items == size and row * loop.grain % grain == 0 and not loop.family
+                    return Block(self, loop, START * row, COUNT * row, loop.chunk * row) if is_in_order else None
+        return None
 
     def each_part(self, items: int) -> Block:
         """A loop in which every part goes over all the items, to prepare its own copy of small weights."""

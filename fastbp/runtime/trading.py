@@ -38,7 +38,7 @@ class Place(NamedTuple):
 
 class Market(NamedTuple):
     stalls: Pointer
-    count: int
+    workers: int
     own: int
     yield_address: Index
 
@@ -65,7 +65,7 @@ def open_stall(market: Market) -> None:
 def leader(market: Market) -> int:
     """The worker that is furthest ahead of this one and would trade, if any is ahead enough."""
     found, most = NOBODY, int(LEAD * stall_of(market, market.own)[PROGRESS])
-    for worker in range(market.count):
+    for worker in range(market.workers):
         stall = stall_of(market, worker)
         if atomic_load(stall + OFFER) == OPEN and stall[PROGRESS] > most:
             found, most = worker, stall[PROGRESS]

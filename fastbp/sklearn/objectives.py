@@ -27,11 +27,13 @@ class _Penalised(BaseLoss):
     def add_penalty(self, plan: Plan, arrays: Arrays, names: Sequence[str]) -> None:
         def add_call(block: Block, span: Span, total: Reference) -> None:
             pointers = (span.of(reference(flat), block) for flat in (arrays.values, arrays.gradients))
-            block.call(updates.add_penalty, *pointers, block.count, self.alpha, result, total)
+            block.call(updates.add_penalty, *pointers, block.count, self.alpha, result, total, block.resumed)
 
         result = plan.external("losses", np.float64).within(0, 2) + STEP * 2
         plan.label = Label("loss", "penalty")
-        squares = sum_squares(plan, arrays, [name for name in names if name.endswith("weight")], add_call)
+        squares = sum_squares(
+            plan, arrays, [name for name in names if name.endswith("weight")], reference(arrays.gradients), add_call
+        )
         plan.split(1).call(updates.settle_penalty, *squares, self.alpha, result)
 
 

@@ -89,6 +89,14 @@ class LinearGradient(Op):
         return x.like(), w.like()
 
 
+class PooledFilterGradient(Op):
+    """(δ after a max-pool, the pool's winners, x, w) → ∂w of the convolution before that pool"""
+
+    def __init__(self, forward: Linear, pool: Sliding, pooled_from: Shape) -> None:
+        self.forward = forward
+        self.pool = pool.window(pooled_from)
+
+
 class Activated(Op):
     """An op whose first output goes through f on its way out of the registers."""
 
