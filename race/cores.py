@@ -1,7 +1,8 @@
 """Models the gain from more cores than this machine has: python -m race.cores [WORKLOAD ...] [--phases CORES]
 
 One core runs every part of a plan, and a phase costs its slowest part plus a barrier. That ignores the memory which
-real cores share, so the gains are upper bounds.
+real cores share, so the gains are upper bounds. The last figure is for eight cores of which four run at half speed:
+the share of their total that a step gets.
 """
 
 import argparse
@@ -17,10 +18,13 @@ import numpy as np
 from asv_benchmarks.cases import Job
 from asv_benchmarks.workloads import WORKLOADS
 from fastbp.kernels.limits import read_clock
+from fastbp.runtime import trading
+from fastbp.runtime.runner import items_of_part
 from fastbp.training.datasets import Examples
 
 CORES = 8, 16, 32, 64
 BARRIER_SECONDS = 2e-6
+TRADE_SECONDS = 20e-6  # to fill a cache again
 ROUNDS, SECONDS = 4, 3  # at least
 
 
@@ -52,6 +56,39 @@ class Model:
         barrier = BARRIER_SECONDS if self._program.plan.parts > 1 else 0
         return sum(seconds.sum(axis=1).max() + barrier for _, seconds in self.phases())
 
+    def mixed_seconds(self):
+        """With every other core at half speed."""
+        total = 0
+        for phase, (_, seconds) in zip(self._program.sections["main"], self.phases(), strict=True):
+            checkpoint = trading.checkpoint_of(phase, len(seconds))
+            parts = [self._calls_made(phase, part, own) for part, own in enumerate(seconds)]
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            total += BARRIER_SECONDS + max(pair_seconds(*pair, checkpoint) for pair in pairs)
+        return total
+
+    def _calls_made(self, phase, part, seconds):
+        """The seconds and the operations of each call that a part makes, in order, as two running sums."""
+        made, seconds = [(0, 0)], iter(seconds)
+        for loop in phase:
+            items = self._program.plan.at_batch(loop.items, self._examples.size)
+            first, stop = items_of_part(items, loop.grain, part - loop.parts.start, len(loop.parts))
+            per_item = [(next(seconds) / max(1, stop - first), call.flops / loop.most_items) for call in loop.calls]
+            for start in range(first, stop, loop.chunk):
+                made += list(np.multiply(per_item, min(loop.chunk, stop - start)))
+        return np.cumsum(made, axis=0).T
+
+
+def pair_seconds(fast, slow, checkpoint):
+    """When a core and one of half its speed end a phase, under the rule of `trading.py`."""
+    (fast_seconds, fast_work), (slow_seconds, slow_work) = fast, slow
+    asked = np.searchsorted(slow_work, checkpoint) if checkpoint else len(slow_work)
+    if asked < len(slow_work):
+        answered = np.searchsorted(fast_seconds, 2 * slow_seconds[asked])
+        if answered < len(fast_seconds) and fast_work[answered - 1] > trading.LEAD * slow_work[asked]:
+            rests = slow_seconds[-1] - slow_seconds[asked], 2 * (fast_seconds[-1] - fast_seconds[answered])
+            return fast_seconds[answered] + TRADE_SECONDS + max(rests)
+    return max(fast_seconds[-1], 2 * slow_seconds[-1])
+
 
 def measured(workload, core_counts):
     """The models take turns, for a machine's speed drifts."""
@@ -77,6 +114,12 @@ def show_phases(workload, cores):
         print(f"{workload:12} {seconds * 1e3:8.3f} ms  {kernel} {direction}")
 
 
+def show_gains(name, *figures):
+    *gains, share = figures
+    cells = (f"{gain:5.1f}x on {cores}" for gain, cores in zip(gains, CORES, strict=True))
+    print(f"{name:12}", *cells, f"{share:5.0%} of mixed cores", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*")
@@ -87,12 +130,12 @@ def main():
         if options.phases:
             show_phases(workload, options.phases)
             continue
-        alone, *others = (model.step_seconds() for model in measured(workload, (1, *CORES)))
-        gains.append([alone / seconds for seconds in others])
-        print(f"{workload:12}", *(f"{gain:5.1f}x on {cores}" for gain, cores in zip(gains[-1], CORES, strict=True)))
+        models = measured(workload, (1, *CORES))
+        alone, *others = (model.step_seconds() for model in models)
+        gains.append([*(alone / seconds for seconds in others), others[0] / 0.75 / models[1].mixed_seconds()])
+        show_gains(workload, *gains[-1])
     if gains:
-        means = map(statistics.geometric_mean, zip(*gains, strict=True))
-        print(f"{'mean':12}", *(f"{mean:5.1f}x on {cores}" for mean, cores in zip(means, CORES, strict=True)))
+        show_gains("mean", *map(statistics.geometric_mean, zip(*gains, strict=True)))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import fastbp as fb
-from fastbp.runtime import sizing
+from fastbp.runtime import sizing, trading
 from fastbp.runtime.program import Program
 from fastbp.runtime.segment import Segment
 from fastbp.tools import plan_check
@@ -35,7 +35,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def hostile_runtime(monkeypatch, request):
-    """Every run starts on a workspace full of NaN, and even tiny jobs are split three ways.
+    """Every run starts on a workspace full of NaN, and even tiny jobs are split three ways, and traded.
 
     The plan checker sees every plan for its largest batch, and again for each batch size that it is run with.
     """
@@ -70,6 +70,7 @@ def hostile_runtime(monkeypatch, request):
     monkeypatch.setattr(Program, "segments", marked_segments)
     monkeypatch.setattr(Segment, "launch", poisoned_launch)
     monkeypatch.setattr(sizing, "PART_WORK", 1)
+    monkeypatch.setattr(trading, "LEAST_WORK", 1)
     fb.set_num_threads(3)
 
 

@@ -4,7 +4,6 @@ import sys
 
 import numpy as np
 import pytest
-from numba import types
 
 import fastbp as fb
 from fastbp import ops
@@ -24,12 +23,9 @@ def compiled_forms(function):
     return [description for kernel, description, _ in compiler._addresses if kernel is function]
 
 
-def callees(compiled):
-    """The Numba functions that compiled code calls, at any depth."""
-    found = {
-        each.dispatcher for each in compiled.type_annotation.typemap.values() if isinstance(each, types.Dispatcher)
-    }
-    return found.union(*(callees(inner) for callee in found for inner in callee.overloads.values()))
+def callees(library):
+    """The names of the kernels whose code is linked into this one, at any depth."""
+    return {name for inner in library._linking_libraries for name in (inner.name, *callees(inner))}
 
 
 def is_parallel(compiled):
@@ -42,7 +38,7 @@ def called():
     """The (kernel, types of its arguments) at each address in the runner's table of calls."""
     general = fb.Conv2d(7, (2, 3), stride=(3, 4), padding=(1, 2), dilation=(1, 2))
     layers = [fb.Conv2d(5, 1), general, fb.Flatten(), fb.Dense(9), fb.Tanh(), fb.Dense(4), fb.Sigmoid()]
-    _, _, calls, *_ = training_program(layers, (11, 13, 3)).only_segment()._arrays
+    _, _, _, calls, *_ = training_program(layers, (11, 13, 3)).only_segment()._arrays
     by_address = {address: key[:2] for key, address in compiler._addresses.items()}
     return {by_address[runner.CallRow(*row).address] for row in calls.reshape(-1, len(runner.CallRow._fields))}
 
@@ -54,7 +50,7 @@ def test_a_training_step_calls_all_four_bodies(called):
 def test_the_runner_that_calls_them_is_a_parallel_loop(called):
     compiled = compiler.lowered(runner.run_workers, compiled_forms(runner.run_workers)[0], parallel=True)
     assert is_parallel(compiled)
-    assert runner.start_worker in callees(compiled)
+    assert runner.start_worker.__name__ in callees(compiled.library)
 
 
 def test_a_product_is_compiled_with_the_hadamard_step_inside(called):
@@ -75,4 +71,4 @@ def test_each_of_the_four_ops_is_a_parallel_loop_over_the_same_body(kernel):
     ops.bias_grad(ops.hadamard(ops.col2im(ops.im2row(x, 3), x.shape, 3), x, "relu"))
     compiled = compiler.lowered(kernel, compiled_forms(kernel)[0], parallel=True)
     assert is_parallel(compiled)
-    assert BODIES[kernel] in callees(compiled)
+    assert BODIES[kernel].__name__ in callees(compiled.library)

@@ -162,6 +162,8 @@ def use_winners(pays: Callable[[Convolution, Window], bool]) -> Rewrite:
         unpool = draft.maker(node.inputs[0]) if isinstance(node.op, SumOverBatch | LinearGradient) else None
         if not (unpool and isinstance(unpool.op, Adjoint) and isinstance(pool := unpool.op.forward, MaxPool)):
             return None
+        if max(pool.sliding.dilation) > 1:  # a window may then lie in the padding, and have no winner
+            return None
         if not isinstance(node.op, LinearGradient):
             is_by_channel = node.outputs[0].size == unpool.op.shape[-1]
             return [node._replace(inputs=unpool.inputs[:1])] if is_by_channel else None

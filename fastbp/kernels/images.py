@@ -26,7 +26,7 @@ def pixels_under(image: Image, down: np.ndarray, across: np.ndarray, first: Inde
     y, x = image.y, image.x
 
     def offsets(tiles: np.ndarray) -> np.ndarray:
-        sample, ty, tx = position_of.py_func(tiles[:, None, None], y.out, x.out)  # type: ignore[attr-defined]
+        sample, ty, tx = position_of(tiles[:, None, None], y.out, x.out)
         iy = ty * y.stride - y.before + down[:, None]
         ix = tx * x.stride - x.before + across
         is_inside = (iy >= 0) & (iy < y.size) & (ix >= 0) & (ix < x.size)
@@ -36,7 +36,7 @@ def pixels_under(image: Image, down: np.ndarray, across: np.ndarray, first: Inde
 
 
 @kernel
-def position_of(number: int, height: int, width: int) -> tuple[int, int, int]:
+def position_of(number: Index, height: int, width: int) -> tuple[int, int, int]:
     """(sample, y, x) of the position with this number."""
     line = number // width
     return line // height, line % height, number % width

@@ -15,14 +15,15 @@ from fastbp.lowering.operands import grid, steps
 from fastbp.lowering.shares import Shares
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
-from fastbp.simd.cpu import CPU
+from fastbp.simd.cpu import CPU, GENERIC
 from fastbp.simd.values import TileShape
 
 
 def _tile(plan: Plan, window: Window) -> tuple[TileShape, int]:
     """The tile, and how many of them cover a patch."""
     height, width = window.y.kernel, window.x.kernel * window.channels
-    lanes = min(CPU.lanes(plan.dtype), 1 << width.bit_length())  # a short vector seldom lies in two cache lines
+    # A short vector seldom lies in two cache lines.
+    lanes = min(CPU.lanes(plan.dtype), max(GENERIC.lanes(plan.dtype), 1 << width.bit_length()))
     vectors = math.ceil(width / lanes)
     across = math.ceil(vectors / thresholds.POOLED_VECTORS)
     own_vectors = math.ceil(vectors / across)

@@ -5,20 +5,24 @@ nothing that an earlier one used. An argument is a pointer, an integer or a floa
 `Static` (no word), or a tuple of those.
 """
 
+import gc
 import hashlib
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from llvmlite.binding import ffi, parse_assembly
-from numba import njit, types
-from numba.core import compiler, config
+from numba import types
+from numba.core import codegen, compiler, config
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
+from numba.core.typing import templates
+from numba.extending import lower_builtin
 from numba.np.numpy_support import from_dtype
 
 from fastbp.runtime import cache as disk
@@ -34,9 +38,56 @@ for _lock in (ffi.lib._lock._lock, global_compiler_lock) if hasattr(os, "registe
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+class _Library(codegen.JITCodeLibrary):
+    """Numba would optimise a kernel three times. Once is enough for code that is vectorised and unrolled as written."""
+
+    def _optimize_functions(self, ll_module: Any) -> None:
+        ll_module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
+class _InlinedLibrary(_Library):
+    """Of a kernel that another calls. It is optimised, and becomes machine code, as a part of that one."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+def _lower(function: Any, kinds: tuple[types.Type, ...], library_class: type, parallel: bool = False) -> Any:
+    """Numba's result for a function, whose library has no machine code yet."""
+    flags, contexts = compiler.Flags(), (cpu_target.typing_context, cpu_target.target_context)
+    cpu_target.options.parse_as_flags(flags, {**OPTIONS, "nopython": True, "forceinline": True, "parallel": parallel})
+    flags.no_compile = True
+    flags.no_rewrites = not parallel  # those are for arrays
+    library = library_class(cpu_target.target_context.codegen(), function.__qualname__)
+    library.enable_object_caching()
+    return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library=library)
+
+
 def kernel(function: Function) -> Function:
     """Marks a serial function for Numba. A plan can call it, and other kernels inline it."""
-    return njit(forceinline=True, **OPTIONS)(function)
+    inlined = cache(partial(_lower, function, library_class=_InlinedLibrary))
+
+    class Typing(templates.AbstractTemplate):
+        key = function
+
+        def generic(self, kinds: tuple[types.Type, ...], keywords: Any) -> Any:
+            return inlined(tuple(map(types.unliteral, kinds))).signature
+
+    @lower_builtin(function, types.VarArg(types.Any))
+    def call(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        compiled = inlined(signature.args)
+        context.add_linking_libs([compiled.library])
+        return context.call_internal(builder, compiled.fndesc, signature, arguments)
+
+    templates.infer_global(function, types.Function(Typing))
+    return function
 
 
 def flatten(argument: Any, words: list[Any]) -> Any:
@@ -68,12 +119,9 @@ def _announce() -> None:
 
 
 def lowered(function: Any, description: tuple[Any, ...], parallel: bool) -> Any:
-    """Numba's result for a kernel, whose library has no machine code yet."""
-    flags, signature = compiler.Flags(), tuple(map(_numba_type, description[1:]))
-    cpu_target.options.parse_as_flags(flags, {**function.targetoptions, "parallel": parallel})
-    flags.no_compile = True  # leaves the library open for the entry, so that LLVM goes over the code only once
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(*contexts, function.py_func, signature, types.none, flags, {})
+    """Its library is left open for the entry, so that LLVM goes over the code only once."""
+    kinds = tuple(map(_numba_type, description[1:]))
+    return _lower(function.py_func if isinstance(function, Dispatcher) else function, kinds, _Library, parallel)
 
 
 @contextmanager
@@ -87,9 +135,21 @@ def _lighter_optimisation() -> Iterator[None]:
         config.OPT, config.LOOP_VECTORIZE = usual
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Numba makes so many objects that Python would search the whole heap for cycles again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _compile(function: Any, description: tuple[Any, ...], parallel: bool, name: str) -> Any:
     _announce()
-    with _lighter_optimisation():
+    with _lighter_optimisation(), _without_collections():
         compiled = lowered(function, description, parallel)
         compiled.library.add_ir_module(entry_module(name, compiled))
         title, kind, (machine_code, _) = compiled.library.serialize_using_object_code()

@@ -102,7 +102,7 @@ def add_errands(loop: Loop, resolve: Callable[[Any], Affine]) -> None:
     total_bytes = loop.most_items * sum(walk.item_bytes for walk in walks)
     if total_bytes < CPU.block_bytes * len(loop.parts):
         return
-    pace = pace_of.py_func(total_bytes, work)  # type: ignore[attr-defined]
+    pace = pace_of(total_bytes, work)
     calls = []
     for number, (start, item_bytes, is_early) in enumerate(walks):
         if is_early:

@@ -138,7 +138,7 @@ def term_row(tables: Tables, index: Index) -> Index:
     return _row(TermRow, tables.terms, index)
 
 
-@njit(inline="always", **OPTIONS)
+@kernel
 def items_of_part(items: int, grain: int, part: int, parts: int) -> tuple[int, int]:
     """The first and the stop, in whole grains. If there are fewer grains than parts, the last parts get none."""
     grains = -(-items // grain)
@@ -158,7 +158,7 @@ class Desk(NamedTuple):
     market: Market
 
 
-@njit(inline="always", **OPTIONS)  # here and below, or it would be compiled twice
+@kernel
 def make_call(tables: Tables, index: int, desk: Desk) -> None:
     call, variables, arguments = call_row(tables, index), desk.variables, desk.arguments
     for word in range(call.first_word, call.stop_word):
@@ -172,7 +172,7 @@ def make_call(tables: Tables, index: int, desk: Desk) -> None:
         desk.ticks[variables[PART] * tables.call_count + index] += clock() - before
 
 
-@njit(inline="always", **OPTIONS)
+@kernel
 def go_on(tables: Tables, phase: int, place: Place, checkpoint: int, desk: Desk) -> int:
     """Makes a part's calls from this place on. With a checkpoint, it may stop for a trade. Returns the calls made."""
     variables, calls = desk.variables, 0
@@ -198,7 +198,7 @@ def go_on(tables: Tables, phase: int, place: Place, checkpoint: int, desk: Desk)
     return ALL_CALLS
 
 
-@njit(inline="always", **OPTIONS)
+@kernel
 def run_part(tables: Tables, phase: int, part: int, desk: Desk) -> None:
     """Finishes one part: this one or, if it is the worker's own, perhaps another that it gets in trade."""
     place = Place(part, 0)

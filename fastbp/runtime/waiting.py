@@ -4,9 +4,7 @@ import ctypes
 import sys
 from typing import Any
 
-from numba import njit
-
-from fastbp.runtime.compiler import OPTIONS
+from fastbp.runtime.compiler import kernel
 from fastbp.simd.bridge import Index
 from fastbp.simd.system import call_address, pause
 
@@ -24,7 +22,7 @@ else:
 THREAD_ID_ADDRESS = c_address(ctypes.pythonapi.PyThread_get_thread_native_id)
 
 
-@njit(inline="always", **OPTIONS)  # so that only its callers are compiled for a CPU
+@kernel
 def wait_a_moment(waits: int, yield_address: Index) -> int:
     """One turn of a waiting loop that has taken `waits` turns. Returns one more."""
     if waits < SPINS:

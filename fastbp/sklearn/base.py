@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from functools import partial
 from itertools import pairwise
@@ -19,6 +20,7 @@ from fastbp.sklearn.networks import network_for, optimizer_for, read_weights, wr
 from fastbp.sklearn.objectives import loss_for
 from fastbp.sklearn.samples import Samples, checked_weights, dense
 from fastbp.sklearn.settings import check_settings
+from fastbp.sklearn.spares import with_spare_trainer
 from fastbp.sklearn.twin import twin_of
 from fastbp.support.pickles import Pickled
 from fastbp.training.datasets import Examples
@@ -128,17 +130,18 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
         data = data._replace(weights=self._with_class_weights(data.weights, data.y, incremental))
         if self.early_stopping and self.solver != "lbfgs" and not held_out:
             data, held_out = data.split(self.validation_fraction, is_classifier(self) and self.n_outputs_ == 1, rng)
-        net, objective = self._trainer.net, self._trainer.training_steps.objective
-        examples = Examples.checked(net, objective, data.X, self._for_loss(data.targets), data.weights)
-        try:
-            if self.solver == "lbfgs":
-                solvers.lbfgs(self, examples)
-            else:
-                self._start_curves(reset, bool(held_out))
-                validate = partial(self._validate, held_out) if held_out else None
-                solvers.descend(self, examples, validate, rng, incremental)
-        finally:
-            read_weights(self, net)
+        with nullcontext() if incremental else with_spare_trainer(self):
+            net, objective = self._trainer.net, self._trainer.training_steps.objective
+            examples = Examples.checked(net, objective, data.X, self._for_loss(data.targets), data.weights)
+            try:
+                if self.solver == "lbfgs":
+                    solvers.lbfgs(self, examples)
+                else:
+                    self._start_curves(reset, bool(held_out))
+                    validate = partial(self._validate, held_out) if held_out else None
+                    solvers.descend(self, examples, validate, rng, incremental)
+            finally:
+                read_weights(self, net)
         return self
 
     def _checked(self, X: Any, y: Any, sample_weight: Any, *, reset: bool, incremental: bool) -> Samples:

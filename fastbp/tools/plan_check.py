@@ -4,7 +4,6 @@ It goes through every turn of every part, on the addresses that the layout has c
 see `shadow.py`. So it judges the passes, the scheduler and the layout together.
 """
 
-import itertools
 import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from fastbp.runtime.footprints import HOLE, Access, Along, reads, writes
 from fastbp.runtime.loops import Call, Loop, PythonCall
 from fastbp.runtime.plan import VERDICT
 from fastbp.runtime.program import Program
+from fastbp.runtime.runner import items_of_part
 from fastbp.runtime.symbols import Affine, Buffer, Reference, memory_of
 from fastbp.tools import shadow
 
@@ -123,12 +123,10 @@ class _Checker:
         """The runner's variables, in each turn of each part. The workspace is at 0, and this is step 0."""
         plan = self._plan
         items = plan.at_batch(loop.items, batch)
-        grains = -(-items // loop.grain)
-        parts = loop.parts[:grains]
-        bounds = [grains * number // len(parts) * loop.grain for number in range(len(parts) + 1)]
+        shares = [items_of_part(items, loop.grain, number, len(loop.parts)) for number in range(len(loop.parts))]
         rows = [
             (start, min(start + loop.chunk, stop, items) - start, min(loop.chunk, stop - start), start > first, part)
-            for part, (first, stop) in zip(parts, itertools.pairwise(bounds), strict=True)
+            for part, (first, stop) in zip(loop.parts, shares, strict=True)
             for start in range(first, stop, loop.chunk)
         ]
         turns = np.zeros((len(rows), self._columns), np.int64)

@@ -16,7 +16,8 @@ from sklearn import neural_network
 from sklearn.base import clone
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from fastbp.sklearn import MLPClassifier, MLPRegressor, threads
+from fastbp.runtime.program import Program
+from fastbp.sklearn import MLPClassifier, MLPRegressor, spares, threads
 from tests.peers.test_sklearn import SETTINGS, X, assert_alike, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -213,3 +214,25 @@ def test_a_pickle_names_nothing_private(rng):
     x, y = rng.random((20, 3)), np.arange(20) % 3
     estimators = [kind(max_iter=2).fit(x, y) for kind in (MLPClassifier, MLPRegressor)]
     assert own_names_in_pickle(estimators) == {"fastbp.unpickled"}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize("solver", ["adam", "sgd"])
+def test_small_fits_share_their_plans_and_nothing_else(rng, monkeypatch, solver):
+    X, y = rng.standard_normal((40, 3)), np.arange(40) % 3
+
+    def trained(seed):
+        mlp = MLPClassifier((7,), solver=solver, learning_rate="invscaling", max_iter=3, dropout=0.1, random_state=seed)
+        return mlp.fit(X, y)
+
+    first, other = trained(0), trained(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "__init__", None)  # so it cannot plan
+        again = trained(0)
+    monkeypatch.setattr(spares, "MOST_BYTES", 0)
+    alone = trained(0)
+    assert other.loss_curve_ != first.loss_curve_
+    for mlp in (first, again, alone):
+        mlp.partial_fit(X, y)
+    assert first.loss_curve_ == again.loss_curve_ == alone.loss_curve_
+    np.testing.assert_array_equal(first.coefs_[0], alone.coefs_[0])
