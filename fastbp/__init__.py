@@ -4,12 +4,44 @@ import importlib
 import sys
 from types import ModuleType
 
-from fastbp.layers.activations import ELU, GELU, Activation, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Softplus, Tanh
-from fastbp.layers.dropout import Dropout
-from fastbp.layers.linear import Conv1d, Conv2d, ConvTranspose2d, Dense
-from fastbp.layers.normalisation import BatchNorm, LayerNorm, Rescale
+from fastbp.layers.activations import (
+    ELU,
+    GELU,
+    SELU,
+    Activation,
+    Hardsigmoid,
+    Hardswish,
+    Hardtanh,
+    LeakyReLU,
+    LogSoftmax,
+    Mish,
+    PReLU,
+    ReLU,
+    ReLU6,
+    Sigmoid,
+    SiLU,
+    Softmax,
+    Softplus,
+    Tanh,
+)
+from fastbp.layers.embedding import Embedding
+from fastbp.layers.linear import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Dense
+from fastbp.layers.normalisation import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, Rescale, RMSNorm, Scale
 from fastbp.layers.numpy_layer import NumpyLayer
-from fastbp.layers.pooling import AvgPool1d, AvgPool2d, GlobalAvgPool, MaxPool1d, MaxPool2d, Upsample
+from fastbp.layers.pooling import (
+    AdaptiveAvgPool,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    GlobalAvgPool,
+    GlobalMaxPool,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+    Resize,
+    Upsample,
+)
+from fastbp.layers.randomness import ChannelDropout, Dropout, DropPath, RandomCrop, RandomFlip
 from fastbp.layers.structure import Concat, Flatten, Reshape, Residual, Sequential
 from fastbp.model.parameter import Parameter, noise_like, stop_gradient
 from fastbp.network.network import Network, load
@@ -19,7 +51,9 @@ from fastbp.tools.config import VERSION, show_config
 from fastbp.tools.gradient_check import check_gradients
 from fastbp.tools.plans import step_plan
 from fastbp.tools.profiling import profile
+from fastbp.training.graph_losses import Dice, Focal
 from fastbp.training.history import EarlyStopping, History
+from fastbp.training.loss_sum import LossSum
 from fastbp.training.losses import MAE, MSE, BinaryCrossEntropy, CrossEntropy, Huber
 from fastbp.training.optimizers import SGD, Adam, AdamW, RMSprop
 from fastbp.training.schedules import CosineLR, OneCycleLR, ReduceLROnPlateau, StepLR
@@ -29,50 +63,83 @@ from fastbp.training.trainer import Trainer
 __version__ = VERSION
 
 # Pickles of format 1 name classes by the modules that held them.
-for _old, _new in {"geometry": "graph", "gradient_check": "tools", "profiling": "tools"}.items():
-    sys.modules[f"fastbp.{_old}"] = sys.modules[f"fastbp.{_new}.{_old}"]
+for _old, _new in {
+    "geometry": "graph.geometry",
+    "gradient_check": "tools.gradient_check",
+    "layers.dropout": "layers.randomness",
+    "profiling": "tools.profiling",
+}.items():
+    sys.modules[f"fastbp.{_old}"] = sys.modules[f"fastbp.{_new}"]
 
 __all__ = [
     "ELU",
     "GELU",
     "MAE",
     "MSE",
+    "SELU",
     "SGD",
     "Activation",
     "Adam",
     "AdamW",
+    "AdaptiveAvgPool",
     "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm",
     "BinaryCrossEntropy",
+    "ChannelDropout",
     "Concat",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "CosineLR",
     "CrossEntropy",
     "Dense",
+    "Dice",
+    "DropPath",
     "Dropout",
     "EarlyStopping",
+    "Embedding",
     "Flatten",
+    "Focal",
     "GlobalAvgPool",
+    "GlobalMaxPool",
+    "GroupNorm",
+    "Hardsigmoid",
+    "Hardswish",
+    "Hardtanh",
     "History",
     "Huber",
+    "InstanceNorm",
     "LayerNorm",
     "LeakyReLU",
+    "LogSoftmax",
     "Loss",
+    "LossSum",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
+    "Mish",
     "Network",
     "NumpyLayer",
     "OneCycleLR",
+    "PReLU",
     "Parameter",
+    "RMSNorm",
     "RMSprop",
+    "RandomCrop",
+    "RandomFlip",
     "ReLU",
+    "ReLU6",
     "ReduceLROnPlateau",
     "Rescale",
     "Reshape",
     "Residual",
+    "Resize",
+    "Scale",
     "Sequential",
     "SiLU",
     "Sigmoid",

@@ -22,6 +22,7 @@ class Rows:
     """An array in memory with one row for each sample. `as_rows` takes other kinds too."""
 
     columns: Names | None = None  # of a table
+    ignored: int | None = None  # a label that a loss has found among them, and that counts for nothing
 
     def __init__(self, value: Any, name: str) -> None:
         self.name = name
@@ -69,14 +70,15 @@ class Rows:
             raise ValueError(f"expected {self.name} of shape (n, {sizes}), got {self.shape}{hint}")
         return self
 
-    def expect(self, is_valid: Callable[[np.ndarray], np.ndarray], what: str) -> "Rows":
-        """Raises an error that names the first row with an entry that is not valid."""
+    def expect(self, is_valid: Callable[[np.ndarray], np.ndarray], what: str | Callable[[Any], str]) -> "Rows":
+        """Raises an error that names the first row with an entry that is not valid. `what` may depend on its index."""
         step = max(1, BLOCK_ELEMENTS // self.row_size)
         for start in range(0, len(self), step):
             block = self.take(slice(start, start + step))
             if not (valid := is_valid(block)).all():
                 index = np.unravel_index(valid.argmin(), valid.shape)
-                raise ValueError(f"{self.name}, row {start + index[0]}: expected {what}, got {block[index]}")
+                expected = what if isinstance(what, str) else what(index[1:])
+                raise ValueError(f"{self.name}, row {start + index[0]}: expected {expected}, got {block[index]}")
         return self
 
     def supply(self, inputs: dict[str, int], name: str, stretch: "Stretch", dtype: np.dtype) -> np.ndarray:
@@ -169,6 +171,20 @@ class SparseRows(Rows):
         return self._entries
 
 
+class CountedRows(Rows):
+    """Weights, or else ones, with zeros where a label is the ignored one. A sample's have this shape."""
+
+    def __init__(self, labels: Rows, weights: Rows | None, shape: tuple[int, ...]) -> None:
+        self.name, self.values, self.shape, self.in_place_type = "sample_weight", None, (len(labels), *shape), None
+        self._labels, self._weights = labels, weights
+
+    def take(self, rows: slice | np.ndarray) -> np.ndarray:
+        counts = (self._labels.take(rows) != self._labels.ignored).reshape(-1, self.row_size)
+        if self._weights is not None:
+            counts = counts * self._weights.take(rows).reshape(len(counts), -1)
+        return counts.reshape(-1, *self.shape[1:])
+
+
 def as_rows(value: Any, name: str) -> Rows:
     if type(value) is np.ndarray:
         return Rows(value, name)
@@ -200,3 +216,20 @@ def expect_indices(rows: Rows) -> None:
     """Conversion would cut a fraction off without a word."""
     if getattr(rows.values, "dtype", np.dtype(float)).kind not in "biu":
         rows.expect(lambda v: (v == np.floor(v)) & (abs(v) < 2**53), "a whole number, for it is used as an index")
+
+
+def expect_ids(rows: Rows, limits: np.ndarray) -> None:
+    """Each element of a sample must be an id under its limit, unless that is infinite."""
+    if rows.in_place_type == SPARSE:
+        raise ValueError(f"{rows.name} holds ids, so it cannot be sparse")
+    limits = limits.reshape(rows.shape[1:]) if len(rows) else limits
+
+    def is_valid(ids: np.ndarray) -> np.ndarray:
+        is_id = (ids >= 0) & (ids < limits)
+        return (is_id & (ids == np.floor(ids)) if ids.dtype.kind == "f" else is_id) | np.isinf(limits)
+
+    def expected(index: tuple[int, ...]) -> str:
+        place = f" at {[*map(int, index)]}" if index else ""
+        return f"an id from 0 to {limits[index] - 1:.0f}{place}"
+
+    rows.expect(is_valid, expected)

@@ -1,7 +1,8 @@
 """From users' kernel sizes, strides, paddings and dilations to the windows that kernels take."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from fastbp.graph.values import Shape
@@ -15,9 +16,19 @@ MAX_ELEMENTS = 2**33  # in one sample of any tensor, or one parameter
 MAX_AXES = 32
 
 
+def along(settings: Sequence[Any], axes: Iterable[int | None], neutral: Any) -> tuple[Any, ...]:
+    return tuple(neutral if axis is None else settings[axis] for axis in axes)
+
+
+def check_rank(shape: Shape, axes: int) -> None:
+    if len(shape) != axes + 1:
+        names = ", ".join(["length"] if axes == 1 else [*["…"] * (axes - 3), "depth", "height", "width"][-axes:])
+        raise ValueError(f"expected samples of shape ({names}, channels), got {shape}")
+
+
 @dataclass(frozen=True)
 class Sliding:
-    """How a kernel slides along one or two axes, whatever the image's size."""
+    """How a kernel slides along each axis, whatever the image's size."""
 
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
@@ -30,7 +41,16 @@ class Sliding:
         axes: int, kernel: Sizes, stride: Sizes, padding: Padding, dilation: Sizes, ceil_mode: bool = False
     ) -> "Sliding":
         sizes = per_axis(kernel, "kernel_size", axes), per_axis(stride, "stride", axes)
-        return Sliding(*sizes, per_axis(dilation, "dilation", axes), _padding_pairs(padding, axes), ceil_mode)
+        sliding = Sliding(*sizes, per_axis(dilation, "dilation", axes), None, ceil_mode)
+        if isinstance(padding, str) and padding == "causal":
+            return replace(sliding, padding=tuple((sliding.span(axis) - 1, 0) for axis in range(axes)))
+        return replace(sliding, padding=_padding_pairs(padding, axes))
+
+    def along(self, axes: Iterable[int | None]) -> "Sliding":
+        """Along just these axes. None stands for one that it leaves alone."""
+        axes = list(axes)
+        kernel, stride, dilation = (along(sizes, axes, 1) for sizes in (self.kernel, self.stride, self.dilation))
+        return Sliding(kernel, stride, dilation, self.padding and along(self.padding, axes, (0, 0)), self.ceil_mode)
 
     def span(self, axis: int) -> int:
         return (self.kernel[axis] - 1) * self.dilation[axis] + 1
@@ -54,23 +74,18 @@ class Sliding:
             )
         return Axis(size, out, self.kernel[axis], stride, self.dilation[axis], before)
 
-    def check_rank(self, shape: Shape) -> None:
-        if len(shape) != len(self.kernel) + 1:
-            names = "(height, width, channels)" if len(self.kernel) == 2 else "(length, channels)"
-            raise ValueError(f"expected samples of shape {names}, got {shape}")
-
     def axes(self, shape: Shape) -> list[Axis]:
-        self.check_rank(shape)
+        check_rank(shape, len(self.kernel))
         return [self._axis(axis, size) for axis, size in enumerate(shape[:-1])]
 
     def window(self, shape: Shape) -> Window:
-        """For samples of this shape. One axis is the width of an image one line high."""
+        """For samples of one or two axes before the channels. One axis is the width of an image one line high."""
         y, x = [Axis(1, 1), *self.axes(shape)][-2:]
         check_size((y.out, x.out, shape[-1]), "the output")
         return Window(y, x, shape[-1])
 
     def output_shape(self, shape: Shape, channels: int) -> Shape:
-        self.check_rank(shape)
+        check_rank(shape, len(self.kernel))
         return *(size and self._axis(axis, size).out for axis, size in enumerate(shape[:-1])), channels
 
     def _axis_onto(self, axis: int, out: int, extra: int) -> Axis:
@@ -82,13 +97,17 @@ class Sliding:
             raise ValueError(f"padding {before, after} leaves no output along axis {axis}, of size {out}")
         return Axis(size + extra, out, self.kernel[axis], self.stride[axis], self.dilation[axis], before)
 
+    def axes_onto(self, shape: Shape, extras: tuple[int, ...]) -> list[Axis]:
+        """Those whose output has this shape, over images with `extras` more cells than they need."""
+        return [self._axis_onto(axis, out, extras[axis]) for axis, out in enumerate(shape[:-1])]
+
     def window_onto(self, shape: Shape, extras: tuple[int, ...], channels: int) -> Window:
-        """The window whose output has this shape, over images with `extras` more cells than it needs."""
-        return Window(self._axis_onto(0, shape[0], extras[0]), self._axis_onto(1, shape[1], extras[1]), channels)
+        y, x = [Axis(1, 1), *self.axes_onto(shape, extras)][-2:]
+        return Window(y, x, channels)
 
     def sizes_onto(self, shape: Shape, extras: tuple[int, ...]) -> Shape:
-        """The height and width of those images."""
-        self.check_rank(shape)
+        """The sizes of those images."""
+        check_rank(shape, len(self.kernel))
         return tuple(out and self._axis_onto(axis, out, extras[axis]).size for axis, out in enumerate(shape[:-1]))
 
     def paddings(self, shape: Shape) -> list[tuple[int, int]]:
@@ -116,7 +135,7 @@ class Sliding:
 def _padding_pairs(padding: Padding, axes: int) -> tuple[tuple[int, ...], ...] | None:
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
-            raise ValueError(f'padding must be "same", "valid" or numbers, got {padding!r}')
+            raise ValueError(f'padding must be "same", "valid", "causal" or numbers, got {padding!r}')
         return None if padding == "same" else ((0, 0),) * axes
     each = padding if isinstance(padding, tuple | list) else [padding] * axes
     if axes == 1 and len(each) == 2:  # a lone (before, after)

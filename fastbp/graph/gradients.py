@@ -6,6 +6,7 @@ What nothing needs is pruned later, so a rule need not ask.
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import singledispatch
 from typing import Any
 
@@ -14,7 +15,8 @@ import numpy as np
 from fastbp.graph.ops import linear, norms, shapes, windows
 from fastbp.graph.ops.elementwise import Activate, Apply, Broadcast, Hadamard, StopGradient
 from fastbp.graph.ops.outside import CallPython
-from fastbp.graph.ops.randomness import Drop
+from fastbp.graph.ops.randomness import Drop, Jitter
+from fastbp.graph.ops.tables import LookUp, TableGradient
 from fastbp.graph.symbolic import Symbolic, current, emit, emit_all
 from fastbp.graph.values import Kind, Node, Op, Value
 
@@ -45,6 +47,7 @@ OF_FUNCTION: dict[str, Callable[..., Gradients]] = {
     "clip": _of_clip,
     "cos": lambda delta, y, x: [-delta * np.sin(x)],
     "divide": lambda delta, y, a, b: [delta / b, -delta * (y / b)],
+    "epsilon": lambda delta, y, x: [emit(Apply("epsilon"), delta)],
     "exp": lambda delta, y, x: [delta * y],
     "expm1": lambda delta, y, x: [delta * (y + 1)],
     "log": lambda delta, y, x: [delta / x],
@@ -107,6 +110,32 @@ def _(op: norms.NormaliseRows, delta: Symbolic, inputs: Tensors, outputs: Tensor
 @rule.register
 def _(op: norms.ToProbabilities, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> Gradients:
     return [emit(norms.ToProbabilitiesGradient(), delta, outputs[0])]
+
+
+@rule.register
+def _(op: norms.ToLogProbabilities, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> Gradients:
+    return [emit(norms.ToLogProbabilitiesGradient(), delta, outputs[0])]
+
+
+@rule.register
+def _(op: norms.NormaliseGroups, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> Gradients:
+    return emit_all(norms.NormaliseGroupsGradient(op.groups), delta, *inputs[:2], *outputs[1:])
+
+
+@rule.register
+def _(op: LookUp, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> Gradients:
+    table, ids = inputs
+    return [emit(TableGradient(op, table.shape), delta, ids)]
+
+
+@rule.register
+def _(op: windows.Adjoint, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> Gradients:
+    return [emit(shapes.View(inputs[0].value.shape), emit(op.forward, delta))]
+
+
+@rule.register
+def _(op: Jitter, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> Gradients:
+    return [emit(replace(op, is_adjoint=True), delta, inputs[1])]
 
 
 @rule.register
@@ -180,8 +209,9 @@ def _dependants(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
     """The values through which a gradient can reach any of the sources."""
     found = {value for value in sources if value.kind is Kind.REAL}
     for op, inputs, outputs, _ in nodes:
-        carriers = inputs[:1] if isinstance(op, shapes.TakeAlong) else () if isinstance(op, StopGradient) else inputs
-        if outputs and outputs[0].kind is Kind.REAL and not found.isdisjoint(carriers):
+        carriers = inputs[:1] if isinstance(op, shapes.TakeAlong | LookUp) else inputs
+        passes_gradient = outputs and outputs[0].kind is Kind.REAL and not isinstance(op, StopGradient)
+        if passes_gradient and not found.isdisjoint(carriers):
             found.add(outputs[0])
     return found
 

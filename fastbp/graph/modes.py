@@ -4,9 +4,10 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fastbp.graph.many_axes import emit_with_few_axes
 from fastbp.graph.ops.elementwise import Broadcast
 from fastbp.graph.ops.norms import NormaliseBatch
-from fastbp.graph.ops.randomness import Drop, Noise, NoiseLike
+from fastbp.graph.ops.randomness import Drop, DropTogether, Jitter, Noise, NoiseLike
 from fastbp.graph.symbolic import Symbolic, current, emit, emit_all
 from fastbp.graph.values import Graph, Value
 
@@ -47,7 +48,14 @@ def forward_pass(
         if isinstance(op, Drop) and mode.is_training and op.p:
             stream, state = next_stream()
             results = [emit(Drop(op.p, stream), operands[0], state)]
-        elif isinstance(op, Drop):
+        elif isinstance(op, DropTogether) and mode.is_training and op.p:
+            stream, state = next_stream()
+            shape = tuple(1 if axis in op.axes else size for axis, size in enumerate(node_inputs[0].shape))
+            results = [operands[0] * emit(Drop(op.p, stream), emit(Broadcast(shape, True), 1), state)]
+        elif isinstance(op, Jitter) and mode.is_training:
+            stream, state = next_stream()
+            results = [emit(replace(op, stream=stream), operands[0], state)]
+        elif isinstance(op, Drop | DropTogether | Jitter):
             results = operands
         elif isinstance(op, NoiseLike) and mode.is_training:
             stream, state = next_stream()
@@ -63,6 +71,6 @@ def forward_pass(
                 tensors[mean] = statistics[names[mean]] = results[-2]
                 tensors[variance] = statistics[names[variance]] = results[-1]
         else:
-            results = emit_all(op, *operands)
-        tensors.update(zip(node_outputs, results, strict=True))
+            results = emit_with_few_axes(op, *operands)
+        tensors.update(zip(node_outputs, results, strict=False))
     return Pass([*map(tensor_of, graph.outputs)], statistics)

@@ -289,7 +289,7 @@ def _full_like(x: Symbolic, fill_value: float) -> Symbolic:
 
 Symbolic.numpy_functions.update(
     {
-        **{getattr(np, name): partial(_apply, name) for name in SIGNATURES if name != "real"},
+        **{getattr(np, name): partial(_apply, name) for name in SIGNATURES if name not in ("epsilon", "real")},
         np.add: _add,
         np.bitwise_and: partial(_bitwise, "logical_and"),
         np.bitwise_or: partial(_bitwise, "logical_or"),

@@ -9,11 +9,12 @@ from functools import wraps
 import numpy as np
 
 from fastbp.graph.geometry import Convolution
-from fastbp.graph.ops.elementwise import Activate, ElementwiseOp, Hadamard
+from fastbp.graph.ops.elementwise import Activate, Apply, ElementwiseOp, Hadamard
 from fastbp.graph.ops.linear import Activated, Convolve, Linear, LinearGradient, MatMul, PooledFilterGradient
-from fastbp.graph.ops.norms import NormaliseBatch, ScaleAndShift
+from fastbp.graph.ops.norms import NormaliseBatch, NormaliseGroups, ScaleAndShift
 from fastbp.graph.ops.outside import StartSection
 from fastbp.graph.ops.shapes import SumOverBatch, Transpose, View
+from fastbp.graph.ops.tables import TableGradient
 from fastbp.graph.ops.windows import Adjoint, MaxPool
 from fastbp.graph.symbolic import Builder
 from fastbp.graph.values import Node, Value, count_readers
@@ -117,7 +118,7 @@ def fuse_activations(node: Node, draft: _Draft) -> list[Node] | None:
     if not (isinstance(node.op, Activate) and node.op.f.saves_output):
         return None
     maker = draft.private_maker(node.inputs[0])
-    if not (maker and isinstance(maker.op, Linear | MaxPool | NormaliseBatch)):
+    if not (maker and isinstance(maker.op, Linear | MaxPool | NormaliseBatch | NormaliseGroups)):
         return None
     outputs = node.outputs[0], *maker.outputs[1:]
     draft.replace(maker, maker._replace(op=Activated(maker.op, node.op.f.value), outputs=outputs))
@@ -152,6 +153,18 @@ def keep_signs(node: Node, draft: _Draft) -> list[Node] | None:
     if not (maker and isinstance(maker.op, Activate) and maker.op.f.sign):
         return None
     return [node._replace(inputs=(node.inputs[0], maker.outputs[2]))]
+
+
+@_rewrite
+def join_lookups(node: Node, draft: _Draft) -> list[Node] | None:
+    """The gradients of a shared table are added up row by row, and not table by table."""
+    terms = [draft.private_maker(term) for term in node.inputs] if node.op == Apply("add") else [None]
+    lookups = [term for term in terms if term and isinstance(term.op, TableGradient)]
+    if len(lookups) < len(terms):
+        return None
+    for lookup in lookups:
+        draft.replace(lookup)
+    return [lookups[-1]._replace(inputs=(*lookups[0].inputs, *lookups[1].inputs), outputs=node.outputs)]
 
 
 def use_winners(pays: Callable[[Convolution, Window], bool]) -> Rewrite:

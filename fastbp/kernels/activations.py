@@ -133,6 +133,47 @@ def silu() -> Nonlinearity:
 
 
 @cache
+def hardtanh() -> Nonlinearity:
+    """Its settings are the bounds."""
+    return Nonlinearity.from_output(functions.clip, lambda a, low, high: ((a > low) & (a < high)) | (a != a), 2)
+
+
+def _hard_gate(z: Vector) -> Vector:
+    return functions.clip(z + 3, 0, 6) * (1 / 6)
+
+
+@cache
+def hardsigmoid() -> Nonlinearity:
+    return Nonlinearity.from_input(_hard_gate, lambda z: (abs(z) < 3).astype(z.dtype) * (1 / 6))
+
+
+@cache
+def hardswish() -> Nonlinearity:
+    return Nonlinearity.from_input(
+        lambda z: z * _hard_gate(z), lambda z: where(z <= -3, 0, where(z >= 3, 1, z * (1 / 3) + 0.5))
+    )
+
+
+@cache
+def mish() -> Nonlinearity:
+    def gate(z: Vector) -> Vector:
+        """tanh(softplus z), from one exponential."""
+        grown = functions.exp(at_most(z, 20))
+        return grown * (grown + 2) / (grown * (grown + 2) + 2)
+
+    return _gated(gate, lambda z: (1 - gate(z) * gate(z)) * functions.sigmoid(z))
+
+
+@cache
+def selu() -> Nonlinearity:
+    scale, alpha = 1.0507009873554805, 1.6732632423543772
+    return Nonlinearity.from_output(
+        lambda z: scale * where(z > 0, z, alpha * functions.expm1(at_most(z, 0))),
+        lambda a: where(a > 0, scale, a + scale * alpha),
+    )
+
+
+@cache
 def gelu(approximate: str) -> Nonlinearity:
     if approximate == "none":
         return _gated(functions.normal_cdf, functions.normal_density)

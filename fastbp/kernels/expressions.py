@@ -32,6 +32,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "logical_xor": operator.xor,
     "logical_not": lambda mask: mask ^ (mask == mask),
     "where": where,
+    "epsilon": lambda x: x * float(np.finfo(x.dtype).eps),
     "copy": lambda x: x,
 }
 

@@ -214,3 +214,19 @@ def _(totals: Pointer, stride: int, parts: Index, weighting: Weighting, result: 
     yield reads(totals, Along(parts, stride))
     yield reads(weighting.total, 1)
     yield writes(result, 2)
+
+
+@kernel
+def add_losses(results: Pointer, factors: Pointer, count: int, result: Pointer, fault: Fault) -> None:
+    """result = (Σ factor·mean, the first's total weight), from the results of several losses."""
+    result[0], result[1] = 0.0, results[1]
+    for number in range(count):
+        result[0] += factors[number] * results[2 * number]
+    if not math.isfinite(result[0]):
+        report_fault(fault)
+
+
+@footprint(add_losses)
+def _(results: Pointer, factors: Pointer, count: int, result: Pointer, fault: Fault) -> Accesses:
+    yield reads(results, 2 * count)
+    yield writes(result, 2)

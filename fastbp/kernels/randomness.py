@@ -1,9 +1,11 @@
-"""Dropout and noise. A number is a hash of its position, so it needs no memory and no order among threads."""
+"""Dropout, noise, flips and crops. A number is a hash of its position: it needs no memory, nor order among threads."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from fastbp.kernels.copying import copy, copy_columns, fill_zeros
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.footprints import Accesses, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
@@ -78,3 +80,40 @@ def noise(y: Pointer, random_state: Pointer, stream: int, first: int, count: int
 def _(y: Pointer, random_state: Pointer, stream: int, first: Index, count: Index) -> Accesses:
     yield reads(random_state, 2)
     yield writes(y, count)
+
+
+class Moves(NamedTuple):
+    """Along the middle axis of samples of (outer, size, inner). `direction` is 1, or −1 for the adjoint."""
+
+    outer: int
+    size: int
+    inner: int
+    flips: int
+    reach: int
+    direction: int
+
+
+@kernel
+def jitter(x: Pointer, y: Pointer, moves: Moves, random_state: Pointer, stream: int, first: int, count: int) -> None:
+    """y[n, :, i] = x[n, :, size − 1 − i] or x[n, :, i + shift], or 0 outside, for `count` samples from `first` on.
+
+    Each sample draws whether it is flipped, or its shift from −reach to reach.
+    """
+    outer, size, inner, flips, reach, direction = moves
+    key, length = key_of(random_state, stream), size * inner
+    for n in range(count):
+        draw = np.int64(scramble(key + np.uint64(first + n)) >> np.uint64(1))
+        shift = min(max((draw % (2 * reach + 1) - reach) * direction, -size), size) * inner
+        for start in range(n * outer * length, (n + 1) * outer * length, length):
+            if flips and draw % 2:
+                copy_columns(x + (start + length - inner), -inner, y + start, inner, size, inner)
+            else:
+                fill_zeros(y + (start + (length - shift if shift > 0 else 0)), abs(shift))
+                copy(x + (start + max(shift, 0)), y + (start + max(-shift, 0)), length - abs(shift))
+
+
+@footprint(jitter)
+def _(x: Pointer, y: Pointer, moves: Moves, random_state: Pointer, stream: int, first: Index, count: Index) -> Accesses:
+    yield reads(x, count * math.prod(moves[:3]))
+    yield reads(random_state, 2)
+    yield writes(y, count * math.prod(moves[:3]))

@@ -1,4 +1,4 @@
-"""The weighted resampling behind average pooling and upsampling."""
+"""The weighted resampling behind average pooling, resizing and padding from within."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,13 @@ import numpy as np
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.footprints import HOLE, Accesses, Along, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer
-from fastbp.simd.memory import load_like, store, zeros
+from fastbp.simd.memory import load_like, offset_of, store, zeros
 from fastbp.simd.system import do_not_unroll
 from fastbp.simd.values import TileShape
 
 
 class Mixing(NamedTuple):
-    """A banded (out, size) matrix: M[o, i] = scales[o]·weights[shifts[o] + i], for i from starts[o] to stops[o].
+    """An (out, size) matrix: M[o, inputs[i]] = scales[o]·weights[shifts[o] + i], for i from starts[o] to stops[o].
 
     Rows may share their weights, so a wide average takes no more room than a narrow one.
     """
@@ -25,6 +25,7 @@ class Mixing(NamedTuple):
     shifts: Pointer
     weights: Pointer
     scales: Pointer
+    inputs: Pointer = 1  # a stride stands for a table, where the matrix is banded
 
 
 @kernel
@@ -40,10 +41,11 @@ def resample(
             for c in range(0, channels, shape.width):
                 total = zeros(shape, out)
                 for iy in range(y.starts[oy], y.stops[oy]):
-                    source = images + ((sample * y.size + iy) * x.size * channels + c)
+                    source = images + ((sample * y.size + offset_of(y.inputs, iy)) * x.size * channels + c)
                     across = zeros(shape, out)
                     for ix in range(x.starts[ox], x.stops[ox]):
-                        across += load_like(total, source + ix * channels, channels - c) * x_weights[ix]
+                        pixel = source + offset_of(x.inputs, ix) * channels
+                        across += load_like(total, pixel, channels - c) * x_weights[ix]
                         do_not_unroll()
                     total += across * y_weights[iy]
                 total *= y.scales[oy] * x.scales[ox]
@@ -57,7 +59,8 @@ def _(
     def bands(lines: np.ndarray) -> np.ndarray:
         sample, oy = np.divmod(lines[:, None], y.out)
         iy = y.starts[oy] + np.arange(max(y.stops - y.starts))
-        return np.where(iy < y.stops[oy], (sample * y.size + iy) * x.size * channels, HOLE)
+        inputs = np.take(y.inputs, iy, mode="clip") if np.ndim(y.inputs) else iy
+        return np.where(iy < y.stops[oy], (sample * y.size + inputs) * x.size * channels, HOLE)
 
     yield reads(images, Along(count, bands, first), x.size * channels)
     yield writes(out, Along(count, x.out * channels, first), x.out * channels)

@@ -1,11 +1,11 @@
-"""Softmax along each row of a (rows, size) matrix."""
+"""Softmax and its logarithm, along each row of a (rows, size) matrix."""
 
 import math
 
 from fastbp.runtime.compiler import kernel
-from fastbp.runtime.footprints import Accesses, footprint, reads, writes
+from fastbp.runtime.footprints import FOOTPRINTS, Accesses, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer, Vector
-from fastbp.simd.functions import at_least, exp, lane_max, lane_sum
+from fastbp.simd.functions import at_least, exp, lane_max, lane_sum, log
 from fastbp.simd.memory import lanes, load, load_or, splat, store
 
 
@@ -55,3 +55,30 @@ def softmax_backward(delta: Pointer, s: Pointer, out: Pointer, rows: int, size: 
 def _(delta: Pointer, s: Pointer, out: Pointer, rows: Index, size: int) -> Accesses:
     yield from (reads(each, rows * size) for each in (delta, s))
     yield writes(out, rows * size)
+
+
+@kernel
+def log_softmax(z: Pointer, out: Pointer, rows: int, size: int) -> None:
+    """out = z − log Σ exp(z)"""
+    for row in range(0, rows * size, size):
+        largest, total = shifted_exponentials(z + row, out + row, size)
+        log_total = log(total)
+        for j in range(0, size, lanes(z)):
+            store(out + (row + j), load(z + (row + j), size - j) - largest - log_total, size - j)
+
+
+@kernel
+def log_softmax_backward(delta: Pointer, logarithms: Pointer, out: Pointer, rows: int, size: int) -> None:
+    """∂z = δ − exp(logarithms)·Σ δ"""
+    for row in range(0, rows * size, size):
+        sums = splat(0, delta)
+        for j in range(0, size, lanes(delta)):
+            sums += load(delta + (row + j), size - j)
+        total = lane_sum(sums)
+        for j in range(0, size, lanes(delta)):
+            n = size - j
+            store(out + (row + j), load(delta + (row + j), n) - exp(load(logarithms + (row + j), n)) * total, n)
+
+
+footprint(log_softmax)(FOOTPRINTS[softmax])
+footprint(log_softmax_backward)(FOOTPRINTS[softmax_backward])

@@ -13,6 +13,14 @@ from fastbp.simd.memory import cast, is_null, lanes, load, load_like, one_line, 
 NORM_STRIDE = 8  # keeps the parts' sums in separate cache lines
 
 
+class Average(NamedTuple):
+    """A moving average of the weights."""
+
+    values: Pointer  # or null, if there is none
+    earlier: Pointer  # the number of updates that it has had
+    decay: float
+
+
 class Update(NamedTuple):
     """A stretch of parameters, a whole number of cache lines long, and what every optimizer needs for it."""
 
@@ -20,18 +28,25 @@ class Update(NamedTuple):
     gradients: Pointer
     count: Index
     rate: Pointer
+    rate_scale: float
     earlier: Pointer  # the number of updates that these parameters have had
     decay: float  # adds decay·w to the gradient
     clip_norm: float  # or 0
     squares: Pointer  # sums that add up to the squared norm of all gradients
     square_count: int
+    average: Average
+
+    @property
+    def norm_terms(self) -> Along:
+        return Along(self.square_count, NORM_STRIDE)
 
 
 def _update_accesses(update: Update, *moments: Pointer) -> Accesses:
     yield reads(update.gradients, update.count)
     yield reads(update.earlier, 1)
-    yield reads(update.squares, Along(update.square_count, NORM_STRIDE))
-    yield from (updates(each, update.count) for each in (update.weights, *moments))
+    yield reads(update.squares, update.norm_terms)
+    yield reads(update.average.earlier, 1)
+    yield from (updates(each, update.count) for each in (update.weights, update.average.values, *moments))
 
 
 @kernel
@@ -68,9 +83,36 @@ def weight_and_gradient(update: Update, i: Index, factor: Vector) -> tuple[Vecto
 
 
 @kernel
+def move_average(average: Average, i: int, w: Vector) -> None:
+    """average = decay·average + (1 − decay)·w, in a form whose rounding has no bias. The first time, it copies."""
+    if not is_null(average.values):
+        store(average.values + i, w + (load(average.values + i) - w) * average.decay if average.earlier[0] else w)
+
+
+@kernel
+def set_weights(update: Update, i: int, w: Vector) -> None:
+    store(update.weights + i, w)
+    move_average(update.average, i, w)
+
+
+@kernel
+def follow(values: Pointer, average: Average, count: int) -> None:
+    """Moves the average of numbers that no optimizer updates."""
+    for i in range(0, count, lanes(values)):
+        move_average(average, i, load(values + i))
+
+
+@footprint(follow)
+def _(values: Pointer, average: Average, count: Index) -> Accesses:
+    yield reads(values, count)
+    yield reads(average.earlier, 1)
+    yield updates(average.values, count)
+
+
+@kernel
 def sgd(update: Update, velocity: Pointer, momentum: float, dampening: float, nesterov: int) -> None:
     """v = momentum·v + (1 − dampening)·g, then w −= rate·v, or rate·(g + momentum·v). `velocity` may be null."""
-    factor, rate = clip_factor(update), update.rate[0]
+    factor, rate = clip_factor(update), update.rate[0] * update.rate_scale
     taken = 1 - dampening if update.earlier[0] else 1.0
     for i in range(0, update.count, lanes(update.weights)):
         w, g = weight_and_gradient(update, i, factor)
@@ -78,7 +120,7 @@ def sgd(update: Update, velocity: Pointer, momentum: float, dampening: float, ne
             v = load(velocity + i) * momentum + g * taken
             store(velocity + i, v)
             g = g + v * momentum if nesterov else v
-        store(update.weights + i, w - g * rate)
+        set_weights(update, i, w - g * rate)
 
 
 @footprint(sgd)
@@ -100,14 +142,15 @@ def adam(
     """m and v average g and g²; w = w·(1 − rate·shrink) − rate·m̂ / (√v̂ + ε), with hats correcting their bias."""
     factor, t = clip_factor(update), float(update.earlier[0] + 1)
     root = math.sqrt(1 - beta2**t)
-    rate, floor = update.rate[0] * root / (1 - beta1**t), eps * (root if corrects_eps else 1)
-    kept = 1 - update.rate[0] * shrink
+    own_rate = update.rate[0] * update.rate_scale
+    rate, floor = own_rate * root / (1 - beta1**t), eps * (root if corrects_eps else 1)
+    kept = 1 - own_rate * shrink
     for i in range(0, update.count, lanes(update.weights)):
         w, g = weight_and_gradient(update, i, factor)
         m, v = load(first + i) * beta1 + g * (1 - beta1), load(second + i) * beta2 + g * g * (1 - beta2)
         store(first + i, m)
         store(second + i, v)
-        store(update.weights + i, w * kept - m * rate / (sqrt(v) + floor))
+        set_weights(update, i, w * kept - m * rate / (sqrt(v) + floor))
 
 
 @footprint(adam)
@@ -120,7 +163,7 @@ def rmsprop(
     update: Update, second: Pointer, first: Pointer, velocity: Pointer, alpha: float, eps: float, momentum: float
 ) -> None:
     """v averages g², and m averages g unless `first` is null; w −= rate·g / (√(v − m²) + ε), through `velocity`."""
-    factor, rate = clip_factor(update), update.rate[0]
+    factor, rate = clip_factor(update), update.rate[0] * update.rate_scale
     for i in range(0, update.count, lanes(update.weights)):
         w, g = weight_and_gradient(update, i, factor)
         v = load(second + i) * alpha + g * g * (1 - alpha)
@@ -133,7 +176,7 @@ def rmsprop(
         if not is_null(velocity):
             g += load(velocity + i) * momentum
             store(velocity + i, g)
-        store(update.weights + i, w - g * rate)
+        set_weights(update, i, w - g * rate)
 
 
 @footprint(rmsprop)

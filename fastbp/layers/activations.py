@@ -4,14 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fastbp.graph.ops.elementwise import Activate
-from fastbp.graph.ops.norms import ToProbabilities
+from fastbp.graph.ops.norms import ToLogProbabilities, ToProbabilities
 from fastbp.graph.symbolic import Builder, Symbolic, emit, real
 from fastbp.graph.values import Value
 from fastbp.kernels import activations
 from fastbp.kernels.activations import Nonlinearity
-from fastbp.layers.base import Layer, OwnLayer, Scope, check_channels
-from fastbp.support.checks import one_of, real_number
+from fastbp.layers.base import Layer, OwnLayer, Scope, Weight, check_channels, known_channels
+from fastbp.support.checks import one_of, real_number, whole_number
 
 
 class ElementwiseLayer(Layer):
@@ -121,6 +123,80 @@ class Softplus(ElementwiseLayer):
 
 
 @dataclass(frozen=True)
+class Hardtanh(ElementwiseLayer):
+    """z, clipped to lie from min_val to max_val"""
+
+    min_val: float = -1.0
+    max_val: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._settle(min_val=real_number(self.min_val, "min_val"))
+        self._settle(max_val=real_number(self.max_val, "max_val", self.min_val, strict="least"))
+
+    def nonlinearity(self) -> Nonlinearity:
+        return activations.hardtanh().given(self.min_val, self.max_val)
+
+
+@dataclass(frozen=True)
+class ReLU6(ElementwiseLayer):
+    """min(max(z, 0), 6)"""
+
+    def nonlinearity(self) -> Nonlinearity:
+        return activations.hardtanh().given(0.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Hardsigmoid(ElementwiseLayer):
+    """ReLU6(z + 3) / 6"""
+
+    def nonlinearity(self) -> Nonlinearity:
+        return activations.hardsigmoid()
+
+
+@dataclass(frozen=True)
+class Hardswish(ElementwiseLayer):
+    """z·ReLU6(z + 3) / 6"""
+
+    def nonlinearity(self) -> Nonlinearity:
+        return activations.hardswish()
+
+
+@dataclass(frozen=True)
+class Mish(ElementwiseLayer):
+    """z·tanh(log(1 + exp z))"""
+
+    def nonlinearity(self) -> Nonlinearity:
+        return activations.mish()
+
+
+@dataclass(frozen=True)
+class SELU(ElementwiseLayer):
+    """1.0507·ELU(z), with an alpha of 1.6733"""
+
+    def nonlinearity(self) -> Nonlinearity:
+        return activations.selu()
+
+
+@dataclass(frozen=True)
+class PReLU(Layer):
+    """(…, C): z if z > 0, else weight·z. `num_parameters` is 1, or C for a slope each. All start at `init`."""
+
+    num_parameters: int = 1
+    init: float = 0.25
+
+    def __post_init__(self) -> None:
+        self._settle(num_parameters=whole_number(self.num_parameters, "num_parameters"))
+        self._settle(init=real_number(self.init, "init"))
+
+    def apply(self, z: Symbolic, scope: Scope) -> Symbolic:
+        check_channels(z)
+        if self.num_parameters > 1 and known_channels(z) != self.num_parameters:
+            raise ValueError(f"num_parameters must be 1 or the {z.shape[-1]} channels, got {self.num_parameters}")
+        slopes = scope.weight("weight", Weight.filled((self.num_parameters,), self.init))
+        return np.where(z > 0, z, z * slopes)  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
 class Activation(OwnLayer, ElementwiseLayer):
     """Your own activation: f(z) as a NumPy expression, which is compiled. Its derivative f′(z) may be left out.
 
@@ -151,7 +227,7 @@ class Activation(OwnLayer, ElementwiseLayer):
         return a
 
 
-BY_NAME = {kind.__name__.lower(): kind for kind in (ReLU, LeakyReLU, Sigmoid, Tanh, GELU, SiLU, ELU, Softplus)}
+BY_NAME = {kind.__name__.lower(): kind for kind in ElementwiseLayer.__subclasses__() if kind is not Activation}
 
 
 @dataclass(frozen=True)
@@ -163,3 +239,14 @@ class Softmax(Layer):
     def apply(self, z: Symbolic, scope: Scope) -> Symbolic:
         check_channels(z)
         return emit(ToProbabilities(), z)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Layer):
+    """z − log Σ exp z, along the last axis."""
+
+    needs_batch = False
+
+    def apply(self, z: Symbolic, scope: Scope) -> Symbolic:
+        check_channels(z)
+        return emit(ToLogProbabilities(), z)

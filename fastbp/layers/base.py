@@ -53,6 +53,7 @@ class Layer(Component):
     name: str | None = field(default=None, kw_only=True, repr=False)
 
     needs_batch: ClassVar[bool] = True  # or else it also takes a Parameter
+    takes_ids: ClassVar[bool] = False  # or else whole numbers are converted for it
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         if Component.built_in.get(cls.__name__) is cls:  # a subclass may take other arguments
@@ -115,6 +116,8 @@ class Layer(Component):
 class Composite(Layer):
     """A layer that is made of others."""
 
+    takes_ids = True  # for those inside it
+
 
 class OwnLayer(Layer):
     """A user's code. Its name is what a file knows it by, so its arrays go by its position."""
@@ -133,6 +136,11 @@ class OwnLayer(Layer):
 def check_channels(x: Symbolic) -> None:
     if not x.value.shape:
         raise ValueError("expected samples with at least one axis, got single numbers: add one with t[:, None]")
+
+
+def check_positions(x: Symbolic) -> None:
+    if x.ndim < 3:
+        raise ValueError(f"expected samples with an axis before the channels, got {x.value.shape}")
 
 
 def known_channels(x: Symbolic) -> int:

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fastbp.graph.ops.norms import NormaliseBatch, NormaliseRows
+from fastbp.graph.ops.elementwise import Apply
+from fastbp.graph.ops.norms import NormaliseBatch, NormaliseGroups, NormaliseRows
 from fastbp.graph.symbolic import Symbolic, emit
-from fastbp.layers.base import Layer, Scope, Weight, known_channels
-from fastbp.support.checks import flag, per_channel, real_number, real_numbers
+from fastbp.layers.base import Layer, Scope, Weight, check_positions, known_channels
+from fastbp.support.checks import flag, per_channel, real_number, real_numbers, whole_number
 
 
 def _gamma_and_beta(scope: Scope, channels: int, are_learned: bool) -> list[Any]:
@@ -19,14 +20,18 @@ def _gamma_and_beta(scope: Scope, channels: int, are_learned: bool) -> list[Any]
 
 
 class _Norm(Layer):
-    """A layer whose first setting is ε, where PyTorch's has the number of channels."""
+    """A layer that has ε where PyTorch's has the number of channels."""
+
+    eps_position: ClassVar[int] = 0
 
     @classmethod
     def _refuse_slips(cls, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
         super()._refuse_slips(arguments, keywords)
-        eps = arguments[0] if arguments else keywords.get("eps", 0)
-        if real_number(eps, "eps", 0) >= 1:
-            raise ValueError(f"eps must be less than 1, got {eps!r}. Input sizes are inferred: write {cls.__name__}()")
+        before, rest = arguments[: cls.eps_position], arguments[cls.eps_position :]
+        eps = rest[0] if rest else keywords.get("eps")
+        if eps is not None and real_number(eps, "eps", 0) >= 1:
+            call = f"{cls.__name__}({', '.join(map(repr, before))})"
+            raise ValueError(f"eps must be less than 1, got {eps!r}. Input sizes are inferred: write {call}")
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,81 @@ class LayerNorm(_Norm):
 
     def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
         return emit(NormaliseRows(self.eps), x, *_gamma_and_beta(scope, known_channels(x), self.elementwise_affine))
+
+
+@dataclass(frozen=True)
+class RMSNorm(_Norm):
+    """(…, C): each row divided by √(its mean square + eps), then scaled by a weight of (C,) if `elementwise_affine`.
+
+    By default, eps is the machine epsilon of the network's float type.
+    """
+
+    eps: float | None = None
+    elementwise_affine: bool = True
+
+    def __post_init__(self) -> None:
+        self._settle(eps=self.eps if self.eps is None else real_number(self.eps, "eps", 0))
+        flag(self.elementwise_affine, "elementwise_affine")
+
+    def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
+        channels = known_channels(x)
+        eps = emit(Apply("epsilon"), 1) if self.eps is None else self.eps
+        y = x * (1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps))
+        return y * scope.weight("weight", Weight.filled((channels,), 1)) if self.elementwise_affine else y
+
+
+@dataclass(frozen=True)
+class GroupNorm(_Norm):
+    """(…, C): in each sample, each of `num_groups` runs of channels standardised over all its positions.
+
+    If it is `affine`, each channel is then scaled and shifted, by a weight and a bias of (C,).
+    """
+
+    num_groups: int
+    eps: float = 1e-5
+    affine: bool = True
+
+    eps_position = 1
+
+    def __post_init__(self) -> None:
+        self._settle(num_groups=whole_number(self.num_groups, "num_groups"), eps=real_number(self.eps, "eps", 0))
+        flag(self.affine, "affine")
+
+    def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
+        if (channels := known_channels(x)) % self.num_groups:
+            raise ValueError(f"expected channels that divide into {self.num_groups} groups, got {channels}")
+        return emit(NormaliseGroups(self.num_groups, self.eps), x, *_gamma_and_beta(scope, channels, self.affine))
+
+
+@dataclass(frozen=True)
+class InstanceNorm(_Norm):
+    """(…, C): each channel of each sample standardised over its positions. If `affine`, then scaled and shifted."""
+
+    eps: float = 1e-5
+    affine: bool = False
+
+    def __post_init__(self) -> None:
+        self._settle(eps=real_number(self.eps, "eps", 0))
+        flag(self.affine, "affine")
+
+    def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
+        check_positions(x)
+        channels = known_channels(x)
+        return emit(NormaliseGroups(channels, self.eps), x, *_gamma_and_beta(scope, channels, self.affine))
+
+
+@dataclass(frozen=True)
+class Scale(Layer):
+    """(…, C): x times a learned weight of (C,), which starts at `initial`: one number, or one for each channel."""
+
+    initial: float | Sequence[float] = 1.0
+
+    def __post_init__(self) -> None:
+        self._settle(initial=real_numbers(self.initial, "initial"))
+
+    def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
+        channels = known_channels(x)
+        return x * scope.weight("weight", Weight.filled((channels,), per_channel(self.initial, "initial", channels)))
 
 
 @dataclass(frozen=True)

@@ -15,25 +15,28 @@ from fastbp.support.components import Component
 _SLIDING = "kernel_size", "stride", "padding"
 _CHANNELS = "in_channels", "out_channels"
 _CONVOLUTION = *_CHANNELS, *_SLIDING, "dilation", "groups", "bias", "padding_mode"
+_TRANSPOSED = *_CHANNELS, *_SLIDING, "output_padding", "groups", "bias", "dilation", "padding_mode"
 
 # The parameters of each layer's counterpart in PyTorch, in order.
 SIGNATURES = {
     "Dense": ("in_features", "out_features", "bias"),
-    "Conv1d": _CONVOLUTION,
-    "Conv2d": _CONVOLUTION,
-    "ConvTranspose2d": (*_CHANNELS, *_SLIDING, "output_padding", "groups", "bias", "dilation", "padding_mode"),
+    **dict.fromkeys(("Conv1d", "Conv2d", "Conv3d"), _CONVOLUTION),
+    **dict.fromkeys(("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"), _TRANSPOSED),
     "BatchNorm": ("num_features", "eps", "momentum", "affine", "track_running_stats"),
     "LayerNorm": ("normalized_shape", "eps", "elementwise_affine", "bias"),
-    "ReLU": ("inplace",),
-    "SiLU": ("inplace",),
+    "GroupNorm": ("num_groups", "num_channels", "eps", "affine"),
+    "InstanceNorm": ("num_features", "eps", "momentum", "affine", "track_running_stats"),
+    "RMSNorm": ("normalized_shape", "eps", "elementwise_affine"),
+    **dict.fromkeys(("ReLU", "ReLU6", "SiLU", "SELU", "Mish", "Hardswish", "Hardsigmoid"), ("inplace",)),
+    "Hardtanh": ("min_val", "max_val", "inplace"),
     "LeakyReLU": ("negative_slope", "inplace"),
     "ELU": ("alpha", "inplace"),
-    "Dropout": ("p", "inplace"),
-    "Softmax": ("dim",),
+    **dict.fromkeys(("Dropout", "ChannelDropout"), ("p", "inplace")),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), ("dim",)),
     "Flatten": ("start_dim", "end_dim"),
 }
 RENAMED = {"out_features": "units", "out_channels": "filters"}
-INPUT_SIZES = "in_features", "in_channels", "num_features", "normalized_shape"
+INPUT_SIZES = "in_features", "in_channels", "num_features", "num_channels", "normalized_shape"
 NOT_NEEDED = {
     **dict.fromkeys(INPUT_SIZES, "input sizes are inferred"),
     **dict.fromkeys(("start_dim", "end_dim"), "all the axes of a sample are flattened"),
@@ -61,7 +64,8 @@ def refuse_pytorch_call(kind: type[Component], arguments: Sequence[Any], keyword
 
 
 def _setting_names(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind) if field.name != "name"]
+    """In the order of the signature."""
+    return [field.name for field in sorted(dataclasses.fields(kind), key=lambda field: field.name == "init")][1:]
 
 
 def _is_pytorchs(kind: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:

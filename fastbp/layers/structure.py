@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastbp.graph.ops.shapes import Concatenate, View
-from fastbp.graph.symbolic import Symbolic, channels_first, channels_last, emit
+from fastbp.graph.symbolic import Symbolic, channels_first, channels_last, emit, real
 from fastbp.graph.values import Shape
 from fastbp.layers.base import Composite, Layer, Scope
 from fastbp.support.checks import flag, whole_number
@@ -32,6 +32,8 @@ class Flatten(Layer):
     """(…) → (n,), in channels-last order or, with `channels_first`, in the order that PyTorch would give."""
 
     channels_first: bool = field(default=False, kw_only=True)
+
+    takes_ids = True
 
     def __post_init__(self) -> None:
         flag(self.channels_first, "channels_first")
@@ -117,7 +119,7 @@ class Concat(Composite):
         return {f"branches.{index}": layers for index, layers in enumerate(self.lists)}
 
     def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
-        pieces = [scope.chain(layers, x, key) for key, layers in self.branches().items()]
+        pieces = [real(scope.chain(layers, x, key)) for key, layers in self.branches().items()]
         if not all(_agree(piece.sizes[:-1], pieces[0].sizes[:-1]) for piece in pieces):
             shapes = tuple(piece.value.shape for piece in pieces)
             raise ValueError(f"expected branches that differ only in the last axis, got {shapes}")

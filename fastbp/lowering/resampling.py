@@ -1,4 +1,4 @@
-"""The ops that are a fixed weighting along each axis: average pooling and upsampling."""
+"""The ops that are a fixed weighting along each axis: average pooling, resizing and padding from within."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fastbp.graph.ops.windows import AveragePool, Enlarge
+from fastbp.graph.ops.windows import AveragePool, Enlarge, Extend, Refit, Resampling
 from fastbp.graph.values import Shape
 from fastbp.kernels import resampling
 from fastbp.kernels.im2row import Axis
@@ -37,6 +37,12 @@ class AxisWeights:
         """The size, starts and stops of its transpose."""
         inputs = np.arange(self.size)
         return self.out, np.searchsorted(self.stops, inputs, "right"), np.searchsorted(self.starts, inputs, "right")
+
+    def matrix(self) -> np.ndarray:
+        """For exporters, of one that is banded."""
+        mixing, inputs = self.for_kernel(np.dtype(np.float64)), np.arange(self.size)
+        entries = mixing.scales[:, None] * mixing.weights.take(mixing.shifts[:, None] + inputs, mode="clip")
+        return np.where((self.starts[:, None] <= inputs) & (inputs < self.stops[:, None]), entries, 0)
 
     def _mixing(self, shifts: np.ndarray, weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) -> Mixing:
         return Mixing(self.size, self.out, self.starts, self.stops, shifts, weights.astype(dtype), scales.astype(dtype))
@@ -98,6 +104,26 @@ class Tent(AxisWeights):
         return self._mixing(shifts, weights, np.ones(self.out), dtype)
 
 
+@dataclass(frozen=True)
+class Ones(AxisWeights):
+    """Row o has a 1 in each of the columns inputs[starts[o] : stops[o]], which may come in any order."""
+
+    inputs: np.ndarray
+
+    @staticmethod
+    def picking(size: int, inputs: np.ndarray) -> "Ones":
+        return Ones(size, np.arange(len(inputs)), np.arange(len(inputs)) + 1, inputs)
+
+    def transposed(self) -> "Ones":
+        counts = np.bincount(self.inputs, minlength=self.size)
+        rows = np.repeat(np.arange(self.out), self.stops - self.starts)
+        return Ones(self.out, counts.cumsum() - counts, counts.cumsum(), rows[np.argsort(self.inputs, kind="stable")])
+
+    def for_kernel(self, dtype: np.dtype) -> Mixing:
+        banded = self._mixing(np.zeros(self.out, np.int64), np.ones(self.terms), np.ones(self.out), dtype)
+        return banded._replace(inputs=self.inputs)
+
+
 def _averaging(axis: Axis, after: int, counts_padding: bool) -> Box:
     origins = np.arange(axis.out) * axis.stride - axis.before
     starts = np.maximum(origins, 0)
@@ -119,23 +145,39 @@ def average_corrections(op: AveragePool, shape: Shape) -> np.ndarray:
     return factors
 
 
-def _enlarging(size: int, factor: int, repeats: bool) -> AxisWeights:
-    outputs = np.arange(size * factor)
-    if repeats or factor == 1:
-        return Box.picking(size, outputs // factor)
-    return Tent.at(size, np.clip((outputs + 0.5) / factor - 0.5, 0, size - 1))
+def _refitting(size: int, out: int, method: str) -> AxisWeights:
+    outputs = np.arange(out)
+    if out == size or method == "repeat":
+        return Box.picking(size, outputs * size // out)
+    if method == "nearest":  # PyTorch's rounding decides which is nearest
+        places = outputs.astype(np.float32) * (np.float32(size) / np.float32(out))
+        return Box.picking(size, np.minimum(places.astype(np.int64), size - 1))
+    if method == "average":
+        starts, stops = outputs * size // out, -(-(outputs + 1) * size // out)
+        return Box.means(size, starts, stops, stops - starts)
+    places = outputs * ((size - 1) / max(1, out - 1)) if method == "corners" else (outputs + 0.5) * (size / out) - 0.5
+    return Tent.at(size, np.clip(places, 0, size - 1))
 
 
-def weights_of(op: AveragePool | Enlarge, shape: Shape) -> Sequence[AxisWeights]:
-    """Along y and x. A signal is one line."""
-    if isinstance(op, AveragePool):
-        return [Box.identity(1), *_averages(op, shape)][-2:]
-    along = [_enlarging(size, factor, op.repeats) for size, factor in zip(shape, op.factors, strict=False)]
-    return [Box.identity(1), *along][-2:]
+def weights_of(op: Resampling, shape: Shape) -> Sequence[AxisWeights]:
+    """Along each axis but the last."""
+    match op:
+        case AveragePool():
+            return _averages(op, shape)
+        case Enlarge(factors=factors, repeats=repeats):
+            method = "repeat" if repeats else "linear"
+            return [_refitting(size, size * factor, method) for size, factor in zip(shape, factors, strict=False)]
+        case Refit(sizes=sizes, method=method):
+            return [_refitting(size, out or size, method) for size, out in zip(shape, sizes, strict=False)]
+        case Extend(widths=widths, mode=mode):
+            pairs = zip(shape, widths, strict=False)
+            return [Ones.picking(size, np.pad(np.arange(size), pair, mode)) for size, pair in pairs]  # type: ignore[call-overload]
+    raise NotImplementedError(op)
 
 
-def resample(plan: Plan, x: Tensor, along_y: AxisWeights, along_x: AxisWeights) -> Tensor:
+def resample(plan: Plan, x: Tensor, weights: Sequence[AxisWeights]) -> Tensor:
     """One axis at a time, if that saves terms, or lets few channels fill the vectors a whole line at a time."""
+    along_y, along_x = [Box.identity(1), *weights][-2:]  # a signal is one line
     channels, overlaps = x.channels, along_y.terms >= 2 * max(along_y.size, along_y.out)
     if along_y.out == along_y.size == 1 or not (overlaps or channels <= LINE):
         return _resample(plan, x, along_y, along_x)

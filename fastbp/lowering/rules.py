@@ -1,17 +1,20 @@
 """Each op's kernel calls. A rule gets the op, the request and its inputs' tensors, and returns its outputs' tensors."""
 
-from collections.abc import Sequence
-from functools import singledispatch
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce, singledispatch
 from typing import Any, NamedTuple
 
 from fastbp.graph.ops import linear, norms, randomness, shapes, windows
 from fastbp.graph.ops.outside import CallPython
+from fastbp.graph.ops.tables import LookUp, TableGradient
 from fastbp.graph.values import Op, Value
 from fastbp.kernels import randomness as random_kernels
 from fastbp.kernels import softmax
 from fastbp.kernels.activations import Elementwise
 from fastbp.kernels.batch_norm import PerChannel
-from fastbp.lowering import convolution, direct, moving, pooled_gradient, pooling, reducing, resampling, sparse
+from fastbp.lowering import convolution, direct, moving, pooled_gradient, pooling, reducing, resampling, sparse, tables
 from fastbp.lowering import norms as norm_passes
 from fastbp.lowering.epilogues import Epilogue, scale_and_shift
 from fastbp.lowering.shares import bias_gradient
@@ -130,13 +133,43 @@ def _(op: norms.NormaliseRowsGradient, request: Request, *inputs: Tensor) -> Res
     return results
 
 
-@lower.register(norms.ToProbabilities)
-@lower.register(norms.ToProbabilitiesGradient)
+@lower.register
+def _(op: norms.NormaliseGroups, request: Request, *inputs: Tensor) -> Results:
+    results = request.new_tensors()
+    norm_passes.normalise_groups(request.plan, op, inputs, request.activation, results)
+    return results
+
+
+@lower.register
+def _(op: norms.NormaliseGroupsGradient, request: Request, *inputs: Tensor) -> Results:
+    results = request.new_tensors()
+    norm_passes.normalise_groups_gradient(request.plan, op.groups, inputs, results)
+    return results
+
+
+@lower.register
+def _(op: LookUp, request: Request, table: Tensor, ids: Tensor) -> Results:
+    return [tables.look_up(request.plan, table, ids, request.new())]
+
+
+@lower.register
+def _(op: TableGradient, request: Request, *inputs: Tensor) -> Results:
+    return [tables.table_gradient(request.plan, op, inputs, request.new())]
+
+
+ROW_KERNELS: dict[type[Op], Callable[..., None]] = {
+    norms.ToProbabilities: softmax.softmax,
+    norms.ToProbabilitiesGradient: softmax.softmax_backward,
+    norms.ToLogProbabilities: softmax.log_softmax,
+    norms.ToLogProbabilitiesGradient: softmax.log_softmax_backward,
+}
+
+
+@lower.register(reduce(operator.or_, ROW_KERNELS))
 def _(op: Op, request: Request, *inputs: Tensor) -> Results:
-    kernel = softmax.softmax if isinstance(op, norms.ToProbabilities) else softmax.softmax_backward
     y = request.new()
     block = request.plan.pixels(y)
-    block.call(kernel, *map(block.of, (*inputs, y)), block.count, y.channels)
+    block.call(ROW_KERNELS[type(op)], *map(block.of, (*inputs, y)), block.count, y.channels)
     return [y]
 
 
@@ -147,8 +180,8 @@ def _(op: windows.MaxPool, request: Request, x: Tensor) -> Results:
 
 
 @lower.register
-def _(op: windows.AveragePool | windows.Enlarge, request: Request, x: Tensor) -> Results:
-    return [resampling.resample(request.plan, x, *resampling.weights_of(op, x.shape))]
+def _(op: windows.Resampling, request: Request, x: Tensor) -> Results:
+    return [resampling.resample(request.plan, x, resampling.weights_of(op, x.shape))]
 
 
 @lower.register
@@ -162,9 +195,9 @@ def _(op: windows.Adjoint, request: Request, delta: Tensor, *places: Tensor) -> 
     match op.forward:
         case windows.MaxPool(sliding=sliding):
             return [pooling.max_pool_backward(plan, delta, places[0], sliding.window(op.shape))]
-        case windows.AveragePool() | windows.Enlarge() as forward:
-            along_y, along_x = resampling.weights_of(forward, op.shape)
-            return [resampling.resample(plan, delta, along_y.transposed(), along_x.transposed())]
+        case windows.Resampling() as forward:
+            weights = [along.transposed() for along in resampling.weights_of(forward, op.shape)]
+            return [resampling.resample(plan, delta, weights)]
         case windows.Patches(sliding=sliding):
             dx = request.new()
             direct.scatter(plan, delta, sliding.window(op.shape), dx)
@@ -230,6 +263,16 @@ def _(op: randomness.Noise, request: Request, state: Tensor) -> Results:
     block = request.plan.elements(y)
     position = block.sample * y.size + block.first
     block.call(random_kernels.noise, block.of(y), state.data, op.stream, position, block.count)
+    return [y]
+
+
+@lower.register
+def _(op: randomness.Jitter, request: Request, x: Tensor, state: Tensor) -> Results:
+    y, block = request.new(), request.plan.rows(1, x.size)
+    sizes = math.prod(x.shape[: op.axis]), x.shape[op.axis], math.prod(x.shape[op.axis + 1 :])
+    moves = random_kernels.Moves(*sizes, op.flips, op.reach, -1 if op.is_adjoint else 1)
+    samples = block.sample + block.first, block.count
+    block.call(random_kernels.jitter, block.of(x), block.of(y), moves, state.data, op.stream, *samples)
     return [y]
 
 

@@ -57,6 +57,7 @@ class Group(Layer):
     title: str
 
     needs_batch = False
+    takes_ids = True
 
     @property
     def kind(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbp.graph.geometry import check_size
-from fastbp.graph.symbolic import Builder, Refused, Symbolic, emit, real
+from fastbp.graph.symbolic import Builder, Refused, Symbolic, emit, real, symbolic
 from fastbp.graph.values import Node, Op, Value
 from fastbp.layers.base import Composite, Layer, Weight
 from fastbp.model.definition import (
@@ -173,7 +173,7 @@ class Expansion(Builder):
         if self._depth > MAX_NESTING:
             raise LocatedError(TOO_LARGE)
         if not isinstance(layer, Included):
-            x = self.wrap(self.value_of(real(x)))
+            x = self.wrap(self.value_of(symbolic(x) if layer.takes_ids else real(x)))
         outer_label, self.label = self.label, Label(entry.title, "forward")
         self._depth += 1
         self._is_in_layer = not isinstance(layer, Composite)
@@ -223,7 +223,7 @@ class Expansion(Builder):
         for given, expected, name in zip(
             structure.split_used(x, "its input", is_used), definition.inputs, structure.names("its input"), strict=True
         ):
-            inputs.append(self.wrap(expected.like()) if given is None else real(given))
+            inputs.append(self.wrap(expected.like()) if given is None else symbolic(given))
             if len(inputs[-1].value.shape) != len(expected.shape):
                 raise ValueError(f"expected {name} to have samples of {expected.shape}, got {inputs[-1].value.shape}")
         known = len(self.weights)

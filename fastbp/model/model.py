@@ -6,16 +6,19 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from fastbp.data.structure import SINGLE, Structure
 from fastbp.graph.geometry import check_size
 from fastbp.graph.ops.elementwise import Broadcast
 from fastbp.graph.ops.linear import Linear
-from fastbp.graph.ops.shapes import Slice, TakeAlong, Transpose, View
+from fastbp.graph.ops.tables import LookUp
 from fastbp.graph.symbolic import emit, real
 from fastbp.graph.values import Graph, Kind, Shape, Value, count_readers, pruned
 from fastbp.layers.base import OwnLayer
 from fastbp.model.definition import Definition
 from fastbp.model.expansion import Entry, Expansion
+from fastbp.model.ids import id_limits, only_indices
 from fastbp.runtime.sizing import ELEMENT_WORK, WEIGHT_WORK, Cost
 from fastbp.support.components import behaviour, name_of
 
@@ -30,7 +33,7 @@ class Model:
         self.input_structure = definition.input_structure
         self.output_structure = definition.output_structure
         self._expand(definition, [Value(shape) for shape in self.input_shapes])
-        if indices := _only_indices(self.graph):
+        if indices := only_indices(self.graph):
             self._expand(definition, [x.like(kind=Kind.INDEX if x in indices else None) for x in self.graph.inputs])
         self.output_shapes = tuple(value.shape for value in self.graph.outputs)
         self.has_open_sizes = None in itertools.chain(*self.input_shapes)
@@ -67,6 +70,16 @@ class Model:
         values = *self.graph.inputs, *(node.outputs[0] for node in self.graph.nodes)
         largest = max(value.size for value in values if value.is_batch)
         return max(1, min(INFERENCE_ROWS, INFERENCE_ELEMENTS // largest))
+
+    @cached_property
+    def id_limits(self) -> dict[Value, np.ndarray]:
+        return id_limits(self.graph)
+
+    @cached_property
+    def tables(self) -> set[str]:
+        """The names of the weights that rows are looked up in."""
+        found = {node.inputs[0] for node in self.graph.nodes if isinstance(node.op, LookUp)}
+        return {name for name, value in self.graph.weights.items() if value in found}
 
     @cached_property
     def used_inputs(self) -> list[bool]:
@@ -158,19 +171,3 @@ def _starts(name: str) -> Iterable[str]:
 
 def _order(entry: Entry) -> list[tuple[bool, int, str]]:
     return [(not word.isdecimal(), len(word) * word.isdecimal(), word) for word in entry.place.position.split(".")]
-
-
-def _only_indices(graph: Graph) -> set[Value]:
-    """The inputs that nothing reads but `take_along_axis`, as its indices, perhaps through changes of shape."""
-    indices: set[Value] = set()
-    numbers = set(graph.outputs)
-    for op, inputs, outputs, _ in reversed(graph.nodes):
-        if isinstance(op, View | Slice | Transpose):
-            indices.update(inputs if outputs[0] in indices else ())
-            numbers.update(inputs if outputs[0] in numbers else ())
-        elif isinstance(op, TakeAlong):
-            numbers.add(inputs[0])
-            indices.add(inputs[1])
-        else:
-            numbers.update(inputs)
-    return (indices - numbers).intersection(graph.inputs)

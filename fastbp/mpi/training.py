@@ -93,15 +93,18 @@ class SharedSteps(Steps):
         ranks, arrays = self._team, self.net.engine.arrays
         sharers = 1 if batch < 2 * ranks.size and self._needs_two_rows(examples.inputs.model) else ranks.size
         shares, movement = self._shares(examples, start, batch, sharers, bool(outputs))
-        if not self._can_be_added(shares):
+        if not self._can_be_added(shares, bool(examples.weights)):
             shares, movement = self._shares(examples, start, batch, 1, bool(outputs))
         portions = _portions(shares)
+        arrays.mark_all_rows()
         for mean, portion in ((arrays.gradients, portions[ranks.rank, 0]), (movement, shares[ranks.rank].rows / batch)):
             mean *= float(portion)
             ranks.add_up(mean)
         self.optimizer.step(self.net)
         arrays.values[arrays.learned_size :] += movement
         arrays.random_state[1] += 1
+        if self.average:
+            self.average.update()
         for number, output in enumerate(outputs):
             np.concatenate([share.outputs[number] for share in shares], out=output)
         means = (portions * [share.means for share in shares]).sum(axis=0)
@@ -114,14 +117,17 @@ class SharedSteps(Steps):
         norms = [node.inputs for node in model.graph.nodes if isinstance(node.op, NormaliseBatch)]
         return any(x.size == x.shape[-1] and variance in moving for x, *_, variance in norms)
 
-    def _can_be_added(self, shares: list[Share]) -> bool:
-        """A share's gradient has one factor for all heads.
+    def _can_be_added(self, shares: list[Share], has_weights: bool) -> bool:
+        """A share's gradient has one factor for all heads, and for all terms of a sum, whose weights may differ.
 
         And under label smoothing, a class of weight 0 still has terms, which a share of that class alone drops.
         """
         portions = _portions(shares)
         for number, (_, loss, _, _) in enumerate(self.objective.heads):
-            has_weightless_terms = isinstance(loss, CrossEntropy) and loss.label_smoothing and loss.weight is not None
+            weighted = [part for _, part in loss.parts() if isinstance(part, CrossEntropy) and part.weight is not None]
+            if len(loss.parts()) > 1 and (weighted or has_weights):
+                return False
+            has_weightless_terms = any(part.label_smoothing for part in weighted)
             if has_weightless_terms and any(share.rows and not share.weights[number] for share in shares):
                 return False
         return np.allclose(portions, portions[:, :1], rtol=1e-12, atol=0)

@@ -9,10 +9,13 @@ import numpy as np
 
 from fastbp.data.numeric import as_numbers
 from fastbp.graph.values import Shape
+from fastbp.kernels.tables import MARKS
 from fastbp.layers.base import Weight
 from fastbp.lowering.shares import padded
 from fastbp.runtime.layout import aligned_zeros
 from fastbp.runtime.symbols import Reference
+
+LARGE = 2**14  # numbers of a parameter that gets loops of its own
 
 
 def known_arrays(arrays: Mapping[str, Any], names: Iterable[str], what: str) -> dict[str, np.ndarray]:
@@ -48,9 +51,12 @@ class Slot(NamedTuple):
 
 
 class Arrays:
-    """All lie in one flat buffer, the learned ones first, so that an optimizer makes one pass."""
+    """All lie in one flat buffer, the learned ones first, so that an optimizer makes one pass.
 
-    def __init__(self, weights: Mapping[str, Weight], dtype: np.dtype) -> None:
+    A large table of embeddings has `marks`: a bit for each row, which is clear only if that row's gradient is zeros.
+    """
+
+    def __init__(self, weights: Mapping[str, Weight], tables: Iterable[str], dtype: np.dtype) -> None:
         self.dtype = dtype
         self.learned = tuple(name for name, weight in weights.items() if weight.is_learned)
         slots, size = {}, 0
@@ -62,6 +68,13 @@ class Arrays:
         self.values = aligned_zeros(size, dtype)
         self.gradients = aligned_zeros(self.learned_size, dtype)
         self.random_state = np.zeros(2, np.int64)  # the seed, and the number of training passes so far
+        large_tables = [name for name in tables if math.prod(slots[name].shape) >= LARGE]
+        self.marks = {name: np.zeros(math.ceil(slots[name].shape[0] / MARKS), np.int64) for name in large_tables}
+
+    def mark_all_rows(self) -> None:
+        """Before anything but a training step writes the gradients."""
+        for marks in self.marks.values():
+            marks[:] = -1
 
     def checksum(self) -> int:
         """Recognises these weights in a copy of their network."""

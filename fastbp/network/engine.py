@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastbp.data.columns import Names
-from fastbp.data.rows import Rows, as_rows, expect_count, expect_indices, input_rows
+from fastbp.data.rows import Rows, as_rows, expect_count, expect_ids, expect_indices, input_rows
 from fastbp.graph.values import Kind
 from fastbp.model.model import Model
 from fastbp.network.arrays import Arrays
@@ -64,13 +64,14 @@ class Inputs(NamedTuple):
             and rows.values is x
             and rows.in_place_type is not None
             and value.kind is Kind.REAL
+            and not self.model.tables
         )
 
 
 class Engine:
     def __init__(self, model: Model, dtype: np.dtype) -> None:
         self.model = model
-        self.arrays = Arrays(model.weights, dtype)
+        self.arrays = Arrays(model.weights, model.tables, dtype)
         self.settings = Settings()
         self.columns: dict[str, Names] = {}  # of the first tables that it was trained on, by their arrays' names
         self.lock = threading.RLock()  # threads that share a network take turns
@@ -102,6 +103,9 @@ class Engine:
             shapes = tuple(rows.sample_shape(shape) for rows, shape in zip(arrays, model.input_shapes, strict=True))
             with self.lock:
                 model = self._sized_models.get(shapes, partial(self.pauses.call, Model, model.definition, shapes))
+        for rows, value in zip(arrays, model.graph.inputs, strict=True) if model.tables else ():
+            if value in model.id_limits:
+                expect_ids(rows, model.id_limits[value])
         return Inputs(model, arrays)
 
     def _with_unused(self, given: list[Any]) -> list[Any]:

@@ -1,21 +1,23 @@
 """The pass that finds the gradients' norm, and stops a step before any update if it is not finite."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from fastbp.kernels import updates
+from fastbp.kernels import tables, updates
+from fastbp.lowering.tables import over_rows
 from fastbp.lowering.thresholds import LINE
-from fastbp.network.arrays import Arrays
+from fastbp.network.arrays import LARGE, Arrays
 from fastbp.runtime.loops import Label
 from fastbp.runtime.plan import PART, Block, Plan
 from fastbp.runtime.segment import Stopped
 from fastbp.runtime.symbols import Reference
 
 BAD_GRADIENT = "the gradients' norm is not finite"
-LARGE = 2**14
+
+Marks = Mapping[str, Reference]  # of the tables whose other rows have no gradient
 
 
 class SquaredNorm(NamedTuple):
@@ -40,7 +42,7 @@ class Span(NamedTuple):
         return flat.within(self.start, self.stop) + block.first
 
 
-def spans(arrays: Arrays, kinds: Mapping[str, int]) -> list[Span]:
+def spans(arrays: Arrays, kinds: Mapping[str, Hashable]) -> list[Span]:
     """These parameters, with small neighbours of one kind joined.
 
     A large one is shared out by itself, so that each part updates the rows whose gradient it has in its cache.
@@ -55,7 +57,7 @@ def spans(arrays: Arrays, kinds: Mapping[str, int]) -> list[Span]:
     return joined
 
 
-def _block_over(plan: Plan, arrays: Arrays, span: Span, gradients: Reference) -> Block:
+def block_over(plan: Plan, arrays: Arrays, span: Span, gradients: Reference) -> Block:
     """If it can, within the loop that makes this gradient, so that each stretch is still in the cache."""
     slot = arrays.slots[span.first_name]
     if span.size >= LARGE and slot.stop == span.stop:
@@ -65,33 +67,36 @@ def _block_over(plan: Plan, arrays: Arrays, span: Span, gradients: Reference) ->
     return plan.split(span.size, LINE)
 
 
-def sum_squares(
-    plan: Plan,
-    arrays: Arrays,
-    names: Sequence[str],
-    gradients: Reference,
-    add_call: Callable[[Block, Span, Reference], None],
+class Squares:
+    """Room for sums of squares: one for each part of up to so many loops."""
+
+    def __init__(self, plan: Plan, loops: int) -> None:
+        self.norm = SquaredNorm(plan.buffer(loops * plan.parts * updates.NORM_STRIDE, np.float64), 0)
+
+    def own(self, block: Block) -> Reference:
+        """For one more loop."""
+        terms, count = self.norm
+        self.norm = SquaredNorm(terms, count + block.parts)
+        return terms + (PART + count) * updates.NORM_STRIDE
+
+
+def guard_gradients(
+    plan: Plan, arrays: Arrays, names: Sequence[str], gradients: Reference, marks: Marks
 ) -> SquaredNorm:
-    """Shares these parameters out. `add_call(block, span, total)` sums the squares of the block's share."""
-    pieces = spans(arrays, dict.fromkeys(names, 0))
-    squares = plan.buffer(len(pieces) * plan.parts * updates.NORM_STRIDE, np.float64)
-    count = 0
-    for span in pieces:
-        block = _block_over(plan, arrays, span, gradients)
-        add_call(block, span, squares + (PART + count) * updates.NORM_STRIDE)
-        count += block.parts
-    return SquaredNorm(squares, count)
-
-
-def guard_gradients(plan: Plan, arrays: Arrays, names: Sequence[str], gradients: Reference) -> SquaredNorm:
-    def add_call(block: Block, span: Span, total: Reference) -> None:
-        fault = plan.fault(BAD_GRADIENT)
-        block.call(
-            updates.squared_norm, span.of(gradients, block), block.count, total, block.resumed, fault, moved=span.size
-        )
-
     plan.label = Label("optimizer", "check")
-    return sum_squares(plan, arrays, names, gradients, add_call)
+    pieces = spans(arrays, dict.fromkeys(names, 0))
+    squares = Squares(plan, len(pieces))
+    for span in pieces:
+        name, fault = span.first_name, plan.fault(BAD_GRADIENT)
+        if name in marks:
+            block, rows = over_rows(plan, arrays.slots[name].shape, marks[name])
+            table = arrays.pointer(gradients, name)
+            block.call(tables.squared_norm_of_rows, table, rows, squares.own(block), fault, moved=1)
+        else:
+            block = block_over(plan, arrays, span, gradients)
+            arguments = span.of(gradients, block), block.count, squares.own(block), block.resumed, fault
+            block.call(updates.squared_norm, *arguments, moved=span.size)
+    return squares.norm
 
 
 def explain(stop: Stopped, arrays: Arrays, gradients: np.ndarray, names: Sequence[str]) -> str:

@@ -171,6 +171,13 @@ class Network(Pickled):
         self.engine.columns = {key: list(names) for key, names in other.columns.items()}
         self.engine.arrays.random_state[:] = other.engine.arrays.random_state
 
+    def copy(self) -> "Network":
+        """A network of its own, with the same layers, settings, weights and random state."""
+        network = Network.blank(self.engine.model, self.dtype)
+        with self.engine.lock:
+            network._take_over(self)
+        return network
+
     def extract(self, name: int | str | Sequence[int | str]) -> "Network":
         """A new network, with copies of the weights, that ends at this layer. A list gives a dict of outputs."""
         network = Network.blank(Model(self.engine.model.ending_at(name)), self.dtype)
@@ -247,6 +254,12 @@ class Network(Pickled):
     @classmethod
     def from_record(cls, record: files.Record, custom: Mapping[str, Any] | None) -> "Network":
         return cls._of(records.from_record(record, custom or {}))
+
+    def restore(self, record: files.Record) -> None:
+        """Takes the arrays, the random state and the column names from the record of an equal network."""
+        with self.engine.lock:
+            self.engine.change_weights()
+            records.restore(self.engine, record.section("network", random_state=list), record.group(""))
 
     def _pickled_state(self) -> dict[str, Any]:
         describer = Describer()

@@ -1,15 +1,19 @@
 """The start of every program on a network: its inputs loaded, and its graph written out on its own arrays."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from fastbp.data.rows import SPARSE, Stretch
 from fastbp.graph.modes import Mode
 from fastbp.graph.ops.linear import MatMul
+from fastbp.graph.ops.tables import TableGradient
+from fastbp.graph.rewrites import join_lookups
 from fastbp.graph.symbolic import Symbolic
 from fastbp.graph.values import Graph, Value
 from fastbp.lowering.job import Job
 from fastbp.network.engine import Engine, Found, Inputs
+from fastbp.network.gradient_guard import Marks
 from fastbp.network.pauses import PausingPlan
 from fastbp.runtime.loops import Label
 from fastbp.runtime.program import numbered
@@ -66,12 +70,20 @@ class NetworkJob(Job):
         self.commit((values, self._arrays.pointer(self._values, name)) for name, values in self._statistics.items())
 
     def backward(
-        self, seeds: Seeds, flat: Reference, others: Mapping[int, Symbolic]
+        self, seeds: Seeds, flat: Reference, others: Mapping[int, Symbolic], marks: Marks
     ) -> tuple[Found, dict[Any, Symbolic]]:
-        """Stores the trainable parameters' gradients in a flat array. Returns also those of the `others`."""
+        """Stores the trainable parameters' gradients in a flat array. Returns also those of the `others`.
+
+        Tables that have `marks` there get only the rows that were looked up.
+        """
         trainable = self._engine.trainable
         gradients = self.gradients(seeds, {**{name: self.weights[name] for name in trainable}, **others})
         reached = tuple(name for name in trainable if name in gradients)
+        self.nodes = join_lookups(self.nodes, [])
+        marked = {gradients[name].value: marks[name] for name in reached if name in marks}
+        for number, (op, _, outputs, _) in enumerate(self.nodes):
+            if isinstance(op, TableGradient):
+                self.nodes[number] = self.nodes[number]._replace(op=replace(op, marks=marked.get(outputs[0])))
         for name in reached:
             self.store(gradients[name], self._arrays.pointer(flat, name))
         return Found(trainable, trainable if reached == trainable else reached), gradients

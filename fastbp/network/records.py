@@ -61,9 +61,15 @@ def _engine(model: Model, saved: Mapping[str, Any], arrays: Mapping[str, np.ndar
     """The arrays are compared with the model first, so that a false description allocates nothing."""
     found = checked_arrays(arrays, {name: weight.shape for name, weight in model.weights.items()}, "its content")
     engine = Engine(model, float_type(saved["dtype"]))
-    engine.arrays.fill(engine.arrays.values, found)
-    engine.arrays.random_state[:] = [whole_number(n, "random_state", 0, 2**62) for n in saved["random_state"]]
-    engine.columns = checked_names(saved.get("columns", {}))
+    restore(engine, saved, found)
     precision = precision_name(saved.get("precision", "full"))  # the first files and pickles have none
     engine.settings = Settings(thread_count(saved.get("threads")), precision, frozenset(map(str, saved["frozen"])))
     return engine
+
+
+def restore(engine: Engine, saved: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    own, columns = engine.arrays, checked_names(saved.get("columns", {}))
+    found = checked_arrays(arrays, own.shapes(own.slots), "its content")
+    own.random_state[:] = [whole_number(n, "random_state", 0, 2**62) for n in saved["random_state"]]
+    own.fill(own.values, found)
+    engine.columns.update(columns)

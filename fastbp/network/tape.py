@@ -177,6 +177,8 @@ class Tape:
     def _backward(self, done: _Pass, deltas: list[np.ndarray], flat: np.ndarray, wants_inputs: bool) -> Any:
         model, pointers = done.ready.model, done.pointers
         pointers["gradients"] = address(flat)
+        if flat is self._engine.arrays.gradients:
+            self._engine.arrays.mark_all_rows()
         point_at(pointers, "delta", deltas)
         if not wants_inputs:
             return self._run(done, TO_WEIGHTS, flat)
@@ -204,14 +206,14 @@ class Tape:
                 job.section(section)
                 job.label = Label("output", "backward")
                 seeds = [(y, job.load(numbered("delta", n), y.value, may_borrow=True)) for n, y in enumerate(outputs)]
-                found, gradients = job.backward(seeds, flat, {number: job.inputs[number] for number in numbers})
+                found, gradients = job.backward(seeds, flat, {number: job.inputs[number] for number in numbers}, {})
                 for number in numbers:
                     gradient = gradients[number] if number in gradients else job.zeros(job.inputs[number].value)
                     job.deliver(gradient, numbered("gradient", number))
         plan = job.lower()
         for section in (TO_WEIGHTS, TO_INPUT):
             plan.section(section)
-            guard_gradients(plan, self._engine.arrays, found.reached, flat)
+            guard_gradients(plan, self._engine.arrays, found.reached, flat, {})
         return _Ready(Program(plan), found, inputs.model, differentiable, inputs.source_types)
 
 

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterable, Mapping
 from functools import singledispatchmethod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
 from fastbp.graph.ops import elementwise, linear, norms, randomness, shapes, windows
+from fastbp.graph.ops.tables import LookUp
 from fastbp.graph.values import Graph, Op, Value, pruned
-from fastbp.lowering.resampling import average_corrections
+from fastbp.lowering.resampling import average_corrections, weights_of
 
 FAR = 2**62  # an end beyond any axis
+IN_TRAINING_ONLY: TypeAlias = randomness.Drop | randomness.DropTogether | randomness.Jitter
 NAMES = {
     **{
         name.lower(): name
@@ -88,6 +90,8 @@ class Nodes:
         match op.function:
             case "real":
                 return add("Cast", x, to=onnx.TensorProto.FLOAT)
+            case "epsilon":
+                return add("Mul", x, float(np.finfo(np.float32).eps))
             case "not_equal":
                 return add("Not", add("Equal", x, *others))
             case "clip":
@@ -103,7 +107,7 @@ class Nodes:
     def _(self, op: elementwise.Activate, z: Value) -> str:
         add, settings = self.add, op.settings
         match op.name:
-            case "ReLU" | "Sigmoid" | "Tanh":
+            case "ReLU" | "Sigmoid" | "Tanh" | "Mish" | "SELU":
                 return add(op.name.capitalize(), z)
             case "LeakyReLU":
                 return add("LeakyRelu", z, alpha=settings["negative_slope"])
@@ -111,6 +115,12 @@ class Nodes:
                 return add("Elu", z, alpha=settings["alpha"])
             case "GELU":
                 return add("Gelu", z, approximate=settings["approximate"])
+            case "Hardtanh" | "ReLU6":
+                return add("Clip", z, settings.get("min_val", 0.0), settings.get("max_val", 6.0))
+            case "Hardsigmoid":
+                return add("HardSigmoid", z, alpha=1 / 6)
+            case "Hardswish":
+                return add("HardSwish", z)
             case "SiLU":
                 return add("Mul", z, add("Sigmoid", z))
             case "Softplus":
@@ -120,7 +130,7 @@ class Nodes:
         raise NotImplementedError
 
     @_convert.register
-    def _(self, op: elementwise.StopGradient | randomness.Drop, x: Value) -> str:
+    def _(self, op: elementwise.StopGradient | IN_TRAINING_ONLY, x: Value) -> str:
         return self.name(x)
 
     @_convert.register
@@ -152,7 +162,7 @@ class Nodes:
         # ONNX Runtime wants output_padding under the stride. A line of zeros after the input stands for a whole stride.
         zero_lines, output_padding = np.divmod([max(-after, 0) for after in afters], sliding.stride)
         if zero_lines.any():
-            image = self.add("Pad", image, [0, 0, 0, 0, 0, 0, *zero_lines])
+            image = self.add("Pad", image, [0] * (len(zero_lines) + 4) + [*zero_lines])
         options = {"strides": sliding.stride, "dilations": sliding.dilation, "group": op.groups}
         options |= {"pads": [*befores, *(max(after, 0) for after in afters)], "output_padding": output_padding.tolist()}
         return self._last(self.add("ConvTranspose", image, self._filters(w), *bias, **options), x)
@@ -168,6 +178,60 @@ class Nodes:
     @_convert.register
     def _(self, op: norms.ToProbabilities, z: Value) -> str:
         return self.add("Softmax", z)
+
+    @_convert.register
+    def _(self, op: norms.ToLogProbabilities, z: Value) -> str:
+        return self.add("LogSoftmax", z)
+
+    @_convert.register
+    def _(self, op: norms.NormaliseGroups, x: Value, gamma: Value, beta: Value) -> str:
+        image = self._first(x)
+        plain = np.ones(op.groups), np.zeros(op.groups)
+        units = self.add(
+            "InstanceNormalization", self.add("Reshape", image, [0, op.groups, -1]), *plain, epsilon=op.eps
+        )
+        units = self._last(self.add("Reshape", units, self.add("Shape", image)), x)
+        return self.add("Add", self.add("Mul", units, gamma), beta)
+
+    @_convert.register
+    def _(self, op: LookUp, table: Value, ids: Value) -> str:
+        return self.add("Gather", table, self.add("Cast", ids, to=onnx.TensorProto.INT64))
+
+    @_convert.register
+    def _(self, op: windows.Extend, x: Value) -> str:
+        return self.add("Pad", x, np.transpose([(0, 0), *op.widths, (0, 0)]).ravel(), mode=op.mode)
+
+    @_convert.register
+    def _(self, op: windows.Refit, x: Value) -> str:
+        """Axis by axis, for runtimes interpolate only along some."""
+        y = self.name(x)
+        for axis, (size, out) in enumerate(zip(x.shape, op.sizes, strict=False), 1):
+            if out and out != size:
+                y = self._refitted(y, axis, len(x.shape) + 1, size, op.along([axis - 1]))
+        return y
+
+    def _refitted(self, y: str, axis: int, rank: int, size: int | None, op: windows.Refit) -> str:
+        if size:
+            matrix = weights_of(op, (size, 1))[0].matrix()
+            if op.method == "nearest":
+                return self.add("Gather", y, matrix.argmax(axis=1), axis=axis)
+            last = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis]
+            return self.add("Transpose", self.add("MatMul", self.add("Transpose", y, perm=last), matrix.T), perm=last)
+        if op.method == "average":
+            if op.sizes != (1,):
+                raise ValueError("its windows depend on the input's size, so that must be fixed")
+            return self.add("ReduceMean", y, [axis])
+        places = {"nearest": "asymmetric", "linear": "half_pixel", "corners": "align_corners"}[op.method]
+        options = {"mode": "nearest", "nearest_mode": "floor"} if op.method == "nearest" else {"mode": "linear"}
+        shape = self.add("Shape", y)
+        rest = self.add("Shape", y, start=axis + 1)
+        lines = self.add(
+            "Reshape",
+            self.add("Flatten", y, axis=axis),
+            self.add("Concat", [0, 1, -1], self.add("ReduceProd", rest), axis=0),
+        )
+        lines = self.add("Resize", lines, "", "", op.sizes, axes=[2], coordinate_transformation_mode=places, **options)
+        return self.add("Reshape", lines, self.add("ScatterElements", shape, [axis], op.sizes))
 
     @_convert.register
     def _(self, op: windows.MaxPool, x: Value) -> str:

@@ -64,7 +64,6 @@ def _lower(function: Any, kinds: tuple[types.Type, ...], library_class: type, pa
     flags, contexts = compiler.Flags(), (cpu_target.typing_context, cpu_target.target_context)
     cpu_target.options.parse_as_flags(flags, {**OPTIONS, "nopython": True, "forceinline": True, "parallel": parallel})
     flags.no_compile = True
-    flags.no_rewrites = not parallel  # those are for arrays
     library = library_class(cpu_target.target_context.codegen(), function.__qualname__)
     library.enable_object_caching()
     return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library=library)

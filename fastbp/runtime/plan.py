@@ -104,6 +104,10 @@ class Plan:
         """Starts or resumes a run of calls that is launched by itself. What it leaves for others stays untouched."""
         self._loops = self.sections.setdefault(name, [])
 
+    @property
+    def calls_python(self) -> bool:
+        return any(isinstance(loop, PythonCall) for section in self.sections.values() for loop in section)
+
     def input(self, name: str) -> Affine:
         """A number that is given with each run."""
         return variable(self.inputs.setdefault(name, symbols.FIRST_INPUT + len(self.inputs)))

@@ -46,8 +46,7 @@ class Program:
                 add_errands(loop, self.resolve)
         self._segments: dict[str, list[Segment | PythonCall]] = {}
         self._derived = [(plan.inputs[name] - WORKSPACE, of_batch) for name, of_batch in plan.derived.items()]
-        phases = itertools.chain(*self.sections.values())
-        self.is_compiled = not any(isinstance(phase, PythonCall) for phase in phases)  # it never returns to Python
+        self.is_compiled = not plan.calls_python
 
     def resolve(self, word: Any) -> Affine:
         """An argument of a call, as the runner works it out."""

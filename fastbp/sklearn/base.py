@@ -16,12 +16,13 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import fastbp as fb
 from fastbp.sklearn import few_rows, solvers
-from fastbp.sklearn.networks import network_for, optimizer_for, read_weights, write_weights
+from fastbp.sklearn.networks import network_for, optimizer_for, plain_network
 from fastbp.sklearn.objectives import loss_for
 from fastbp.sklearn.samples import Samples, checked_weights, dense
 from fastbp.sklearn.settings import check_settings
 from fastbp.sklearn.spares import with_spare_trainer
 from fastbp.sklearn.twin import twin_of
+from fastbp.sklearn.weights import in_targets_units, read_weights, write_weights
 from fastbp.support.pickles import Pickled
 from fastbp.training.datasets import Examples
 from fastbp.training.steps import Steps
@@ -41,7 +42,7 @@ class Architecture:
     """The parameters that may be passed by position."""
 
     hidden_layer_sizes: Any = (100,)
-    activation: str = "relu"
+    activation: Any = "relu"
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -73,8 +74,11 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
     scoring: Any = None
     n_jobs: int | None = None
     precision: str = "full"
+    batch_norm: bool = False
 
     peer: ClassVar[Any]  # scikit-learn's own class
+    _target_scaling = None  # the mean and the spread by which the network's targets are standardised
+    _network_state = None  # see `weights.py`
 
     def _targets(self, y: Any, reset: bool, incremental: bool) -> np.ndarray:
         """y, which may be sparse, as an array of (n, outputs). With `reset`, it learns y's form first."""
@@ -92,6 +96,9 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
 
     def _with_class_weights(self, weights: np.ndarray | None, y: np.ndarray, incremental: bool) -> np.ndarray | None:
         return weights
+
+    def _scaling_of(self, samples: Samples) -> tuple[np.ndarray, np.ndarray] | None:
+        return None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -126,6 +133,7 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
         held_out = self._checked(*validation, reset=False, incremental=True) if validation else None
         if reset:
             self._initialise([data.X.shape[1], *hidden, data.targets.shape[1]], data.X.dtype, rng)
+            self._scale_targets(self._scaling_of(data))
         self._prepare_trainer(is_resumed=incremental and not reset, rng=rng)
         data = data._replace(weights=self._with_class_weights(data.weights, data.y, incremental))
         if self.early_stopping and self.solver != "lbfgs" and not held_out:
@@ -150,7 +158,17 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
         return Samples(X, dense(y), self._targets(y, reset, incremental), checked_weights(sample_weight, y.shape[0]))
 
     def _for_loss(self, targets: np.ndarray) -> np.ndarray:
+        if self._target_scaling:
+            mean, spread = self._target_scaling
+            targets = (targets - mean) / spread
         return targets.argmax(axis=1) if self.out_activation_ == "softmax" else targets.astype(self._trainer.net.dtype)
+
+    def _scale_targets(self, scaling: Any) -> None:
+        """For new weights, which are those of the network."""
+        self._target_scaling, self._network_state = scaling, None
+        if scaling:
+            self.coefs_[-1] *= scaling[1]
+            self.intercepts_[-1] = in_targets_units(self, self.intercepts_[-1])
 
     def _initialise(self, sizes: list[int], dtype: np.dtype, rng: np.random.RandomState) -> None:
         """Glorot's rule, for the biases too, with the draws in scikit-learn's order."""
@@ -181,6 +199,7 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
         X, y, targets, weights = samples
         outputs = self._trainer.net.predict(X)
         loss = self._trainer.loss(outputs, self._for_loss(targets), weights)[0]
+        outputs = in_targets_units(self, outputs)
         if self.scoring in (None, "loss"):
             return -loss if self.scoring else self._default_score(targets, outputs, weights), loss
         read_weights(self, self._trainer.net)
@@ -190,10 +209,11 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
         return check_scoring(self, self.scoring)(on_arrays, X, y, **options), loss
 
     def _prepare_trainer(self, is_resumed: bool, rng: np.random.RandomState) -> None:
-        old, loss = getattr(self, "_trainer", None), loss_for(self.out_activation_, float(self.alpha))
+        old, loss = getattr(self, "_trainer", None), loss_for(self)
         if not is_resumed:
             self.__dict__.pop("_trainer", None)  # a shallow copy of this estimator may still use it
-        net, optimizer = network_for(self), optimizer_for(self)
+        net = network_for(self)
+        optimizer = optimizer_for(self, net)
         if is_resumed and old and old.net is net and type(old.optimizer) is type(optimizer):
             self._trainer: fb.Trainer = old if old.loss == loss else LocalTrainer(net, loss, old.optimizer)
         else:
@@ -220,7 +240,7 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
         net = network_for(self)
         with net.engine.lock:
             write_weights(self, net)
-            return net.predict(X).astype(np.result_type(X.dtype, net.dtype), copy=False)
+            return in_targets_units(self, net.predict(X)).astype(np.result_type(X.dtype, net.dtype), copy=False)
 
     def predict(self, X: Any) -> np.ndarray:
         return self._decisions(self._outputs(X))
@@ -229,3 +249,11 @@ class BaseMLP(Architecture, Pickled, BaseEstimator):
         """A genuine scikit-learn estimator with these weights, which needs no fastbp."""
         check_is_fitted(self)
         return twin_of(self)
+
+    def to_network(self) -> fb.Network:
+        """A new `Network` with these weights. It gives a classifier's logits, and a regressor's predictions.
+
+        Under the Poisson loss, it gives their logarithms.
+        """
+        check_is_fitted(self)
+        return plain_network(self)

@@ -8,13 +8,13 @@ from scipy.special import expit, softmax
 from sklearn import neural_network
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.preprocessing import LabelBinarizer
+from sklearn.preprocessing import LabelBinarizer, StandardScaler
 from sklearn.utils import compute_class_weight, compute_sample_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from fastbp.sklearn.base import BaseMLP
-from fastbp.sklearn.samples import dense
+from fastbp.sklearn.samples import Samples, dense
 
 
 def _is_stochastic(mlp: BaseMLP) -> bool:
@@ -105,7 +105,15 @@ class _LossFirst:
 class MLPRegressor(RegressorMixin, BaseMLP, _LossFirst):
     """scikit-learn's multi-layer perceptron regressor, with additions such as `dropout` and `scoring`."""
 
+    scale_targets: bool = field(default=False, kw_only=True)
+
     peer = neural_network.MLPRegressor
+
+    def _scaling_of(self, samples: Samples) -> tuple[np.ndarray, np.ndarray] | None:
+        if not self.scale_targets:
+            return None
+        scaler = StandardScaler().fit(samples.targets.astype(np.float64), sample_weight=samples.weights)
+        return scaler.mean_, scaler.scale_
 
     @available_if(_is_stochastic)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

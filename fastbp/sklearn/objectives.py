@@ -9,10 +9,10 @@ import numpy as np
 
 from fastbp.kernels import losses, updates
 from fastbp.network.arrays import Arrays
-from fastbp.network.gradient_guard import Span, sum_squares
+from fastbp.network.gradient_guard import Squares, block_over, spans
 from fastbp.runtime.loops import Label
 from fastbp.runtime.plan import STEP, Block, Plan
-from fastbp.runtime.symbols import Reference, reference
+from fastbp.runtime.symbols import reference
 from fastbp.training.base_loss import BaseLoss
 from fastbp.training.kernel_loss import Operands
 from fastbp.training.losses import CrossEntropy, ElementwiseLoss
@@ -20,21 +20,22 @@ from fastbp.training.optimizers import Adam
 
 
 class _Penalised(BaseLoss):
-    """Adds α·‖W‖² / 2S, over the weights but not the biases, where S is the batch's total weight."""
+    """Adds α·‖W‖² / 2S, over the dense layers' weights, where S is the batch's total weight."""
 
     alpha: float
 
     def add_penalty(self, plan: Plan, arrays: Arrays, names: Sequence[str]) -> None:
-        def add_call(block: Block, span: Span, total: Reference) -> None:
-            pointers = (span.of(reference(flat), block) for flat in (arrays.values, arrays.gradients))
-            block.call(updates.add_penalty, *pointers, block.count, self.alpha, result, total, block.resumed)
-
-        result = plan.external("losses", np.float64).within(0, 2) + STEP * 2
+        result, gradients = plan.external("losses", np.float64).within(0, 2) + STEP * 2, reference(arrays.gradients)
         plan.label = Label("loss", "penalty")
-        squares = sum_squares(
-            plan, arrays, [name for name in names if name.endswith("weight")], reference(arrays.gradients), add_call
-        )
-        plan.split(1).call(updates.settle_penalty, *squares, self.alpha, result)
+        pieces = spans(arrays, {name: 0 for name in names if len(arrays.slots[name].shape) == 2})
+        squares = Squares(plan, len(pieces))
+        for span in pieces:
+            block = block_over(plan, arrays, span, gradients)
+            pointers = span.of(reference(arrays.values), block), span.of(gradients, block)
+            block.call(
+                updates.add_penalty, *pointers, block.count, self.alpha, result, squares.own(block), block.resumed
+            )
+        plan.split(1).call(updates.settle_penalty, *squares.norm, self.alpha, result)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class SummedLoss(_Penalised, ElementwiseLoss):
     averages_outputs = False
 
     def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
-        return self.add_criterion(plan, operands, self.criterion, 1 / operands.z.channels)
+        setting = 1 / operands.z.channels if self.criterion == losses.HALF_SQUARED else 1
+        return self.add_criterion(plan, operands, self.criterion, setting)
 
     def _pickled_state(self) -> dict[str, Any]:
         return {"criterion": self.criterion.name, "alpha": self.alpha}
@@ -65,9 +67,22 @@ class SummedLoss(_Penalised, ElementwiseLoss):
         vars(self).update(state, criterion=losses.Criterion(name))
 
 
-def loss_for(output_activation: str, alpha: float) -> BaseLoss:
-    criteria = {"logistic": losses.CAPPED_LOGISTIC, "identity": losses.HALF_SQUARED, "exp": losses.POISSON}
-    return LogLoss(alpha=alpha) if output_activation == "softmax" else SummedLoss(criteria[output_activation], alpha)
+CRITERIA = {
+    "log_loss": losses.CAPPED_LOGISTIC,
+    "squared_error": losses.HALF_SQUARED,
+    "poisson": losses.POISSON,
+    "absolute_error": losses.ABSOLUTE,
+    "huber": losses.HUBER,
+}
+
+
+def loss_for(mlp: Any) -> BaseLoss:
+    alpha = 0.0 if mlp.solver == "adamw" else float(mlp.alpha)  # that shrinks the weights itself
+    if mlp.out_activation_ == "softmax":
+        return LogLoss(alpha=alpha)
+    keeps_poisson = mlp.out_activation_ == "exp"  # a warm start keeps the output's activation, whatever the loss
+    name = "poisson" if keeps_poisson else "squared_error" if mlp.loss == "poisson" else mlp.loss
+    return SummedLoss(CRITERIA[name], alpha)
 
 
 class UncorrectedAdam(Adam):

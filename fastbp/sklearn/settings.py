@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from fastbp.sklearn.networks import activation_layers
 from fastbp.support.checks import PRECISIONS, flag, one_of, real_number, whole_number
 
 CHOICES = {
-    "activation": ("identity", "logistic", "tanh", "relu"),
-    "solver": ("lbfgs", "sgd", "adam"),
+    "solver": ("lbfgs", "sgd", "adam", "adamw"),
     "learning_rate": ("constant", "invscaling", "adaptive"),
-    "loss": ("squared_error", "poisson"),
+    "loss": ("squared_error", "poisson", "absolute_error", "huber"),
     "precision": PRECISIONS,
 }
 RANGES: dict[str, tuple[Any, ...]] = {
@@ -21,7 +21,7 @@ RANGES: dict[str, tuple[Any, ...]] = {
     "momentum": (0, 1),
 }
 COUNTS = {"max_iter": None, "max_fun": None, "batch_size": "auto", "n_iter_no_change": math.inf}  # or this value
-FLAGS = ("shuffle", "warm_start", "nesterovs_momentum", "early_stopping")
+FLAGS = ("shuffle", "warm_start", "nesterovs_momentum", "early_stopping", "batch_norm", "scale_targets")
 
 
 def check_settings(settings: dict[str, Any]) -> list[int]:
@@ -35,6 +35,11 @@ def check_settings(settings: dict[str, Any]) -> list[int]:
             flag(value, name)
         elif name in COUNTS and (value is None or value != COUNTS[name]):
             whole_number(value, name, most=math.inf)
+    activation_layers(settings["activation"])
     if settings["dropout"] and settings["solver"] == "lbfgs":
         raise ValueError('dropout needs the solver "adam" or "sgd": L-BFGS cannot work on a random objective')
+    if settings["batch_norm"] and settings["solver"] == "lbfgs":
+        raise ValueError('batch_norm needs the solver "adam" or "sgd": L-BFGS keeps no running statistics')
+    if settings.get("scale_targets") and settings["loss"] == "poisson":
+        raise ValueError('scale_targets does not go with loss="poisson", whose targets are counts')
     return [whole_number(size, "hidden_layer_sizes") for size in np.atleast_1d(settings["hidden_layer_sizes"]).tolist()]

@@ -1,6 +1,5 @@
 """Planning a step can take longer than a whole small fit, so such a fit borrows a trainer that has its plans."""
 
-import copy
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -18,7 +17,7 @@ def _shelf(_kind: Hashable) -> list[Trainer]:
     return []
 
 
-def _kind_of(trainer: Trainer) -> Hashable:
+def _kind_of(trainer: Trainer) -> Any:
     """All that its plans depend on."""
     net, optimizer = trainer.net, trainer.optimizer
     settings = repr({**optimizer.settings(), "lr": None})
@@ -49,8 +48,7 @@ def with_spare_trainer(mlp: Any) -> Iterator[None]:
     try:
         spare = shelf.pop()  # in one step, for other threads may want it too
     except IndexError:
-        spare = type(own)(copy.deepcopy(own.net), own.loss, type(own.optimizer)(**own.optimizer.settings()))
-        spare.net.engine.settings = own.net.engine.settings
+        spare = type(own)(own.net.copy(), own.loss, type(own.optimizer)(**own.optimizer.settings()))
     _copy_state(own, spare)
     mlp._trainer = spare
     try:

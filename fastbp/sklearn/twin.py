@@ -8,19 +8,28 @@ import numpy as np
 from sklearn.neural_network._stochastic_optimizers import AdamOptimizer, SGDOptimizer
 
 import fastbp as fb
+from fastbp.sklearn.networks import SCIKIT_LEARNS, activation_layers
 
 SHARED_STATE = ("_label_binarizer", "_no_improvement_count")  # beside the fitted attributes
 
 
 def twin_of(mlp: Any) -> Any:
-    twin = mlp.peer(**{name: getattr(mlp, name) for name in inspect.signature(mlp.peer).parameters})
+    """A solver or a loss that scikit-learn lacks gives way to its default, which only further training would notice."""
+    settings = {name: getattr(mlp, name) for name in inspect.signature(mlp.peer).parameters}
+    names = [name for name, layers in SCIKIT_LEARNS.items() if layers == activation_layers(mlp.activation)]
+    if not names:
+        raise ValueError(f"scikit-learn has no activation {mlp.activation!r}: use to_network()")
+    is_ours = {"solver": mlp.solver == "adamw", "loss": mlp.loss in ("absolute_error", "huber")}
+    twin = mlp.peer(
+        **{name: value for name, value in settings.items() if not is_ours.get(name)} | {"activation": names[0]}
+    )
     for name, value in vars(mlp).items():
         if name.endswith("_") or name in SHARED_STATE:
             setattr(twin, name, copy.deepcopy(value))
     # Early stopping ends on these unless a later epoch does better. scikit-learn's fit leaves them shared, too.
     twin._best_coefs = twin.coefs_
     twin._best_intercepts = twin.intercepts_
-    if hasattr(mlp, "_trainer") and (optimizer := _twin_optimizer(mlp)):
+    if hasattr(mlp, "_trainer") and not mlp._network_state and (optimizer := _twin_optimizer(mlp)):
         twin._optimizer = optimizer
     return twin
 

@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from fastbp.graph.ops import elementwise, linear, norms, randomness, shapes, windows
+from fastbp.graph.ops.tables import LookUp
 from fastbp.graph.values import Op, Value
+from fastbp.layers.linear import NUMPYS_MODES
 from fastbp.lowering.resampling import average_corrections
 from fastbp.network import Network
 from fastbp.torch import modules
 
 Order = tuple[int, ...]
-RENAMED = {"equal": torch.eq, "power": torch.pow}
+RENAMED = {"equal": torch.eq, "power": torch.pow, "epsilon": modules.times_epsilon}
 REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax}
 
 
@@ -34,8 +36,14 @@ def _channels_first(value: Value) -> Order:
     return _plain(value)[-1:] + _plain(value)[:-1]
 
 
-def _pad(pairs: Sequence[tuple[int, int]], value: float = 0.0) -> Callable[..., Any]:
-    return partial(nn.functional.pad, pad=[size for pair in pairs[::-1] for size in pair], value=value)
+def _pad(pairs: Sequence[Sequence[int]], value: float | None = None, mode: str = "constant") -> Callable[..., Any]:
+    return partial(nn.functional.pad, pad=[size for pair in pairs[::-1] for size in pair], mode=mode, value=value)
+
+
+def _linear_mode(axes: int) -> str:
+    if axes > 3:
+        raise NotImplementedError
+    return ("linear", "bilinear", "trilinear")[axes - 1]
 
 
 class _Exporter:
@@ -102,9 +110,9 @@ class _Exporter:
                 setattr(module, key, getattr(calls[0][1], key))
                 continue
             array = self._state[name]
-            getattr(module, key).detach().copy_(
-                torch.from_numpy(np.moveaxis(array, (-1, -2), (0, 1)) if array.ndim > 1 else array)
-            )
+            if array.ndim > 1 and not isinstance(module, nn.Embedding):
+                array = np.moveaxis(array, (-1, -2), (0, 1))
+            getattr(module, key).detach().copy_(torch.from_numpy(array))
             module.requires_grad_(name not in self._frozen)
         self.module.add_layer(self._layer, module)
         calls.append((repr(module), module))
@@ -146,6 +154,22 @@ class _Exporter:
         return self._call(self._module(nn.Dropout(op.p)), self._hold(x).order, x)
 
     @_convert.register
+    def _(self, op: randomness.DropTogether, x: Value) -> _Held:
+        order = self._hold(x).order
+        dims = [order.index(axis) + 1 for axis in op.axes]
+        return self._call(self._module(modules.DropTogether(op.p, dims)), order, x)
+
+    @_convert.register
+    def _(self, op: randomness.Jitter, x: Value) -> _Held:
+        order = self._hold(x).order
+        return self._call(self._module(modules.Jitter(order.index(op.axis) + 1, op.flips, op.reach)), order, x)
+
+    @_convert.register
+    def _(self, op: LookUp, table: Value, ids: Value) -> _Held:
+        embedding = self._module(nn.Embedding(*table.shape, padding_idx=op.fixed), table)
+        return self._in_turn(ids, _plain(ids), torch.Tensor.long, embedding)._replace(order=_plain(self._result))
+
+    @_convert.register
     def _(self, op: randomness.NoiseLike, x: Value) -> _Held:
         return self._call(self._module(modules.NoiseLike()), self._hold(x).order, x)
 
@@ -166,7 +190,7 @@ class _Exporter:
     @_convert.register
     def _(self, op: linear.Convolve, x: Value, *weights: Value) -> _Held:
         pairs = op.sliding.paddings(x.shape)
-        build = partial(self._convolution, (nn.Conv1d, nn.Conv2d)[len(pairs) - 1], op, x, weights)
+        build = partial(self._convolution, getattr(nn, f"Conv{len(pairs)}d"), op, x, weights)
         if all(before == after for before, after in pairs):
             return self._call(build(padding=[before for before, _ in pairs]), _channels_first(x), x)
         return self._in_turn(x, _channels_first(x), _pad(pairs), build())
@@ -174,7 +198,7 @@ class _Exporter:
     @_convert.register
     def _(self, op: linear.ConvolveTransposed, x: Value, *weights: Value) -> _Held:
         pairs = op.sliding.croppings(op.output_padding)
-        build = partial(self._convolution, nn.ConvTranspose2d, op, x, weights)
+        build = partial(self._convolution, getattr(nn, f"ConvTranspose{len(pairs)}d"), op, x, weights)
         extras = [before - after for before, after in pairs]
         if all(0 <= extra < stride for extra, stride in zip(extras, op.sliding.stride, strict=True)):
             return self._call(
@@ -199,9 +223,14 @@ class _Exporter:
         )
 
     @_convert.register
-    def _(self, op: norms.ToProbabilities, z: Value) -> _Held:
-        order = self._hold(z).order
-        return self._call(self._module(nn.Softmax(order.index(len(order) - 1) + z.is_batch)), order, z)
+    def _(self, op: norms.NormaliseGroups, x: Value, gamma: Value, beta: Value) -> _Held:
+        module = nn.GroupNorm(op.groups, x.shape[-1], op.eps, affine=gamma in self._names)
+        return self._call(self._module(module, gamma, beta), _channels_first(x), x)
+
+    @_convert.register
+    def _(self, op: norms.ToProbabilities | norms.ToLogProbabilities, z: Value) -> _Held:
+        order, kind = self._hold(z).order, nn.Softmax if isinstance(op, norms.ToProbabilities) else nn.LogSoftmax
+        return self._call(self._module(kind(order.index(len(order) - 1) + z.is_batch)), order, z)
 
     @_convert.register
     def _(self, op: windows.MaxPool | windows.AveragePool, x: Value) -> _Held:
@@ -233,8 +262,19 @@ class _Exporter:
 
     @_convert.register
     def _(self, op: windows.Enlarge, x: Value) -> _Held:
-        mode = "nearest" if op.repeats else ("linear", "bilinear")[len(op.factors) - 1]
+        mode = "nearest" if op.repeats else _linear_mode(len(op.factors))
         return self._call(self._module(nn.Upsample(scale_factor=op.factors, mode=mode)), _channels_first(x), x)
+
+    @_convert.register
+    def _(self, op: windows.Refit, x: Value) -> _Held:
+        mode = {"nearest": "nearest", "average": "area"}.get(op.method) or _linear_mode(len(op.sizes))
+        resize = partial(modules.resize, sizes=op.sizes, mode=mode, align_corners=op.method == "corners" or None)
+        return self._call(resize, _channels_first(x), x)
+
+    @_convert.register
+    def _(self, op: windows.Extend, x: Value) -> _Held:
+        mode = next(name for name, numpys in NUMPYS_MODES.items() if numpys == op.mode)
+        return self._call(_pad(op.widths, mode=mode), _channels_first(x), x)
 
     @_convert.register
     def _(self, op: shapes.View, x: Value) -> _Held:

@@ -88,6 +88,49 @@ class NoiseLike(nn.Module):
         return torch.randn_like(x) if self.training else torch.zeros_like(x)
 
 
+class DropTogether(nn.Module):
+    def __init__(self, p: float, dims: Sequence[int]) -> None:
+        super().__init__()
+        self.p, self.dims = p, dims
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, dims={self.dims}"
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        ones = x.new_ones([1 if dim in self.dims else size for dim, size in enumerate(x.shape)])
+        return x * nn.functional.dropout(ones, self.p) if self.training else x
+
+
+class Jitter(nn.Module):
+    """Flips or shifts each sample at random, along one axis."""
+
+    def __init__(self, dim: int, flips: bool, reach: int) -> None:
+        super().__init__()
+        self.dim, self.flips, self.reach = dim, flips, reach
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, flips={self.flips}, reach={self.reach}"
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not self.training:
+            return x
+        draws, size = (len(x), *[1] * (x.ndim - 1)), x.shape[self.dim]
+        if self.flips:
+            return torch.where(torch.rand(draws, device=x.device) < 0.5, x.flip(self.dim), x)
+        places = torch.arange(size, device=x.device).reshape(size, *[1] * (x.ndim - 1 - self.dim))
+        places = places + torch.randint(-self.reach, self.reach + 1, draws, device=x.device)
+        return torch.where((places >= 0) & (places < size), x.take_along_dim(places.clamp(0, size - 1), self.dim), 0)
+
+
+def resize(x: torch.Tensor, sizes: Sequence[int | None], mode: str, align_corners: bool | None) -> torch.Tensor:
+    whole = [new or old for new, old in zip(sizes, x.shape[2:], strict=True)]
+    return nn.functional.interpolate(x, whole, mode=mode, align_corners=align_corners)
+
+
+def times_epsilon(x: torch.Tensor) -> torch.Tensor:
+    return x * torch.finfo(x.dtype).eps
+
+
 def broadcast(x: torch.Tensor, batch: torch.Tensor, shape: Sequence[int], is_batch: bool) -> torch.Tensor:
     return x.expand(batch.shape[0], *shape) if is_batch else x.expand(shape)
 

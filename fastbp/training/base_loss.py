@@ -2,13 +2,14 @@
 
 import array
 import math
+import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fastbp.data.rows import Rows, Stretch, as_rows, expect_count
+from fastbp.data.rows import CountedRows, Rows, Stretch, as_rows, expect_count
 from fastbp.data.structure import SINGLE, Structure
 from fastbp.graph.symbolic import Symbolic
 from fastbp.graph.values import Shape, Value
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     structure: Structure
     shapes: tuple[Shape, ...]
     declared: tuple[Shape, ...]
+    of_terms: tuple[Any, ...] = ()  # in a sum of losses, the layout in which each takes the targets
 
 
 NO_ARRAYS = Layout(SINGLE, (), ())
@@ -68,9 +70,11 @@ class Slot(NamedTuple):
     among: int  # so many losses
     layout: Layout  # of its outputs
     form: TargetForm
+    room: Reference | None = None  # for the result of a term in a sum of losses
 
     def result(self, plan: Plan) -> Reference:
-        return plan.external("losses", np.float64).within(2 * self.number, 2 * self.number + 2) + STEP * 2 * self.among
+        own = plan.external("losses", np.float64).within(2 * self.number, 2 * self.number + 2)
+        return self.room or own + STEP * 2 * self.among
 
     def targets(self, job: Job) -> list[Symbolic]:
         arrays = zip(self.form.names, self.form.layout.shapes, self.form.source_types, strict=True)
@@ -112,7 +116,13 @@ def _remember(form: Hashable, alone: _Alone) -> None:
     _shortcuts[form] = alone
 
 
+def _sum_of(terms: Sequence[tuple[float, "BaseLoss"]]) -> Any:
+    return Component.built_in["LossSum"].from_settings({"terms": tuple(terms)})  # which builds on this module
+
+
 class BaseLoss(Component):
+    """Losses add up, and take factors: `CrossEntropy() + 0.5 * Dice()`."""
+
     takes_logits: ClassVar[bool] = False
     takes_several: ClassVar[bool] = False  # outputs, or targets
     needs_targets: ClassVar[bool] = True
@@ -122,8 +132,9 @@ class BaseLoss(Component):
         is_plain = type(output) is type(y) is np.ndarray and sample_weight is None and not self.takes_several
         form = is_plain and (self, output.shape, output.strides, output.dtype, y.shape, y.strides, y.dtype)
         if known := form and _shortcuts.get((form, get_num_threads())):
-            self.check_targets([Rows(y, "y")], SINGLE, known.layout)
-            return known.run(len(y), {numbered("output", 0): address(output), "y": address(y)})
+            self.check_targets([labels := Rows(y, "y")], SINGLE, known.layout)
+            if labels.ignored is None:
+                return known.run(len(y), {numbered("output", 0): address(output), "y": address(y)})
         if isinstance(output, Symbolic):
             raise ValueError(
                 f"{type(self).__name__} takes arrays, not tensors: write its terms in NumPy, or give the Trainer a "
@@ -142,7 +153,7 @@ class BaseLoss(Component):
         sizing = Cost(LOSS_WORK * sum(rows.row_size for rows in outputs)).sizing(batch)
         source_types = tuple(rows.in_place_type for rows in outputs)
         alone = _Alone(_program(self, sizing, dtype, source_types, Slot(0, 1, layout, targets.form)), layout)
-        if form and all(rows.in_place_type for rows in (*outputs, *targets.arrays)):
+        if form and targets.weights is None and all(rows.in_place_type for rows in (*outputs, *targets.arrays)):
             _remember((form, get_num_threads()), alone)
         pointers: dict[str, int] = {}
         stretch = Stretch(0, batch)
@@ -164,6 +175,10 @@ class BaseLoss(Component):
         if weights is not None:
             weights.expect_samples_of(() if weights.has_samples_of(()) else self.weight_shape(outputs))
             weights.expect(lambda w: (w >= 0) & (w < np.inf), "a finite weight of at least 0")
+        if arrays and arrays[0].ignored is not None:
+            if math.prod(self.weight_shape(outputs)) != arrays[0].row_size:
+                raise ValueError(f"{name} has ignored pixels, but a Loss in this sum has only one term a sample")
+            weights = CountedRows(arrays[0], weights, self.weight_shape(outputs))
         weighting = (0, None) if weights is None else (math.prod(weights.shape[1:]), weights.in_place_type)
         names, source_types = tuple([rows.name for rows in arrays]), tuple([rows.in_place_type for rows in arrays])
         return Targets(arrays, weights, TargetForm(layout, names, source_types, *weighting))
@@ -176,10 +191,35 @@ class BaseLoss(Component):
         """Of one sample's weights, if they are not one number."""
         return ()
 
-    def hits(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """For accuracy: which predictions are right."""
-        predicted = output.argmax(axis=-1)
-        return predicted == (y.reshape(predicted.shape) if y.size == predicted.size else y.argmax(axis=-1))
+    def target_shape(self, y: Rows, shape: Shape) -> Shape:
+        """Checks the targets of outputs of this shape, and returns one sample's shape."""
+        return y.shape[1:]
+
+    def has_separate_classes(self, outputs: int) -> bool:
+        """For metrics: whether each of so many outputs is a yes or a no, and not one of classes that exclude another."""
+        return outputs == 1
+
+    def prepare_to_save(self, outputs: Layout) -> None:
+        """For a loss that is saved as a graph."""
+
+    def parts(self) -> tuple[tuple[float, "BaseLoss"], ...]:
+        """(factor, loss) for each term of a sum."""
+        return ((1.0, self),)
+
+    def __add__(self, other: Any) -> "BaseLoss":
+        if isinstance(other, BaseLoss):
+            return _sum_of([*self.parts(), *other.parts()])
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # `sum` starts with 0
+
+    def __mul__(self, factor: Any) -> "BaseLoss":
+        if not isinstance(factor, numbers.Real):
+            return NotImplemented
+        return _sum_of([(own * float(factor), loss) for own, loss in self.parts()])
+
+    def __truediv__(self, divisor: float) -> "BaseLoss":
+        return self * (1 / divisor)
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def add_to(self, job: Job, outputs: Sequence[Symbolic], slot: Slot, is_training: bool) -> Seeds:
         """Adds the nodes that write the slot's result. Returns tensors with the loss's gradient at each."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastbp.data.numeric import as_numbers
 from fastbp.data.rows import BLOCK_ELEMENTS, Rows
 from fastbp.network import Network, files
 from fastbp.support.checks import real_number, whole_number
@@ -20,7 +21,7 @@ class Bookmark(NamedTuple):
     outputs: list[np.ndarray]  # of those rows, if a metric will need them
 
     def to_record(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        description = {"job": self.job, "heads": [sums._asdict() for sums in self.sums]}
+        description = {"job": self.job, "heads": [{**sums._asdict(), "measured": _listed(sums)} for sums in self.sums]}
         return description, {f"bookmark/{number}": output for number, output in enumerate(self.outputs)}
 
     @staticmethod
@@ -38,11 +39,20 @@ class Bookmark(NamedTuple):
         return Bookmark(saved["job"], sums, arrays)
 
 
+def _listed(sums: Sums) -> dict[str, Any]:
+    return {name: array.tolist() for name, array in sums.measured.items()}
+
+
 def _sums(saved: Any) -> Sums:
     if not isinstance(saved, dict):
         raise ValueError("its bookmark is damaged")
     rows = whole_number(saved.get("rows"), "the bookmark's rows", most=2**62)
-    return Sums(rows, *(real_number(saved.get(name), f"the bookmark's {name}") for name in Sums._fields[1:]))
+    loss, weight, hits, tries = (real_number(saved.get(name), f"the bookmark's {name}") for name in Sums._fields[1:-1])
+    measured = saved.get("measured", {})  # the first files have none
+    if not isinstance(measured, dict):
+        raise ValueError("its bookmark is damaged")
+    arrays = {name: as_numbers(array, "its bookmark") for name, array in measured.items()}
+    return Sums(rows, loss, weight, hits, tries, arrays)
 
 
 def job_checksum(net: Network, examples: Examples, batch_size: int) -> int:

@@ -1,5 +1,6 @@
 """The loop over epochs, which may be cut short anywhere and loses nothing."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fastbp.network import Network
+from fastbp.support.checks import is_bool
 from fastbp.support.interrupts import to_the_end, with_ending
 from fastbp.training.bookmark import Bookmark, job_checksum
+from fastbp.training.checkpoints import Checkpoint, Resumed
 from fastbp.training.datasets import Dataset, Examples
 from fastbp.training.history import EarlyStopping, History
 from fastbp.training.metrics import HeadMetrics, Tally
@@ -24,6 +27,14 @@ SHUFFLE, SPLIT = range(2)  # streams of random numbers, drawn from the network's
 
 def random_stream(net: Network, *stream: int) -> np.random.Generator:
     return np.random.default_rng([net.engine.arrays.random_state[0], *stream])
+
+
+class _Stop(Exception):
+    """`on_step` has asked for it."""
+
+
+def _is_true(answer: object) -> bool:
+    return is_bool(answer) and bool(answer)
 
 
 @dataclass
@@ -41,8 +52,20 @@ class Fit:
     stopping: EarlyStopping | None
     callback: Callable[["Trainer", History], object] | None
     history: History
+    on_step: Callable[["Trainer", float], object] | None
+    checkpoint: Checkpoint | None
     _best_state: dict[str, np.ndarray] | None = None
     _has_stalled: bool = False
+    _first_index: int = 0  # in the history, of this call's first epoch
+
+    def go_on_from(self, resumed: Resumed) -> None:
+        """With a checkpoint, `epochs` was the total. A measure that the earlier epochs lack is NaN there."""
+        if resumed.history:
+            self._first_index = done = len(resumed.history.get("loss", ()))
+            self.history.update({name: [math.nan] * done for name in self.history} | resumed.history)
+            if self.stopping and resumed.best_state:
+                self.history.best_epoch, self._best_state = resumed.history.best_epoch, resumed.best_state
+        self.epochs = 0 if resumed.is_over else max(0, self.epochs - self.trainer.epochs)
 
     def run(self) -> None:
         trainer = self.trainer
@@ -70,10 +93,18 @@ class Fit:
         for index in range(self.epochs):
             if index == 1 and not self._batches_an_epoch():  # the first epoch has shown how many there are
                 self._check_schedule(first_step, self.epochs * (steps.taken - first_step))
-            self._epoch(index)
-            answer = self.callback and self.callback(self.trainer, self.history)
-            if self._has_stalled or (isinstance(answer, bool | np.bool_) and answer):
-                break
+            try:
+                self._epoch(self._first_index + index)
+            except _Stop:
+                return
+            is_over = self._has_stalled
+            try:
+                is_over |= _is_true(self.callback and self.callback(self.trainer, self.history))
+            finally:  # after the callback, for it may change the trainer
+                if self.checkpoint:
+                    self.checkpoint.save(self._best_state, is_over)
+            if is_over:
+                return
 
     def _restore_best(self) -> None:
         if self._best_state is not None:
@@ -112,17 +143,27 @@ class Fit:
                 if bar is not None:
                     bar.set_postfix(loss=f"{tally.loss:.4g}", refresh=False)
                     bar.update(count)
+                if self.on_step and _is_true(self.on_step(self.trainer, steps.last_loss)):
+                    raise _Stop
 
-            steps.sweep(data, self.batch_size, tally, advance)
+            steps.sweep(data, self.batch_size, tally, advance, one_by_one=self.on_step is not None)
             results = tally.results()
             if self.validate:
                 results |= {f"val_{name}": value for name, value in self.validate().items()}
             if bar is not None:
                 bar.set_postfix({name: f"{value:.4g}" for name, value in results.items()}, refresh=False)
-        return steps.agree_on(results)
+        return steps.agree_on(results | {"lr": self._last_rate()})
+
+    def _last_rate(self) -> float:
+        net, optimizer = self.trainer.net, self.trainer.optimizer
+        state = optimizer.state(net)
+        if state.last_rate is None:  # it was loaded with only the validation left
+            with net.engine.lock:
+                return optimizer.rates(state, net.engine.pauses, ahead=-1)[0]
+        return state.last_rate
 
     def _progress_bar(self, index: int, tally: Tally) -> ProgressBar:
-        title = f"epoch {index + 1}/{self.epochs}"
+        title = f"epoch {index + 1}/{self._first_index + self.epochs}"
         done = self._batches_in(tally.rows)
         return ProgressBar(desc=title, initial=done, total=self._batches_an_epoch() or None, unit="step", miniters=1)
 

@@ -13,10 +13,11 @@ from fastbp.network import files
 from fastbp.support.checks import one_of, real_number, whole_number
 from fastbp.support.extras import import_extra
 from fastbp.support.pickles import Pickled
+from fastbp.training.measures import MEASURES
 
 
 class History(Pickled, dict[str, list[float]]):
-    """One value an epoch for "loss", each metric, and their "val_" forms."""
+    """One value an epoch for "loss", each metric, and their "val_" forms; and "lr", the rate of its last step."""
 
     best_epoch: int | None = None  # with early stopping: the index of the epoch whose weights the network now has
 
@@ -70,7 +71,7 @@ def _is_curve(values: Any) -> bool:
 class EarlyStopping(Pickled):
     """Stops after `patience` epochs in a row that fail to improve `monitor` by over `min_delta`.
 
-    `mode` is "min" or "max"; by default, losses should fall and accuracies rise.
+    `mode` is "min" or "max"; for losses and the metrics that have names, it may be left out.
     """
 
     patience: int = 5
@@ -81,7 +82,8 @@ class EarlyStopping(Pickled):
     def __post_init__(self) -> None:
         whole_number(self.patience, "patience")
         real_number(self.min_delta, "min_delta", 0)
-        usual = {"loss": "min", "accuracy": "max"}.get(str(self.monitor).rpartition("_")[2])
+        modes = {name: "max" if measure.rises else "min" for name, measure in MEASURES.items()}
+        usual = (modes | {"loss": "min", "accuracy": "max"}).get(str(self.monitor).rpartition("_")[2])
         vars(self)["mode"] = one_of(self.mode or usual, f"mode, for {self.monitor},", ("min", "max"))
 
     def progress(self, history: History) -> tuple[int, bool]:

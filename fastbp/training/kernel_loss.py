@@ -50,7 +50,6 @@ class KernelLoss(BaseLoss):
         return Layout(SINGLE, shapes, shapes)
 
     def target_shape(self, y: Rows, shape: Shape) -> Shape:
-        """Checks the targets of outputs of this shape, and returns one sample's shape."""
         y.expect_samples_of(shape)
         return shape
 

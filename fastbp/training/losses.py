@@ -1,8 +1,8 @@
 """The built-in losses. Each is a weighted mean over the batch."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,35 +12,32 @@ from fastbp.graph.values import Shape
 from fastbp.kernels import losses
 from fastbp.lowering.thresholds import LINE
 from fastbp.runtime.plan import Block, Plan
-from fastbp.support.checks import per_channel, real_number, real_numbers
+from fastbp.support.checks import MAX_SIZE, per_channel, real_number, real_numbers, whole_number
 from fastbp.training.kernel_loss import KernelLoss, Operands
 
 INT64 = np.dtype(np.int64).str
+IGNORED = -100
 
 
 def _is_probability(y: np.ndarray) -> np.ndarray:
     return (y >= 0) & (y <= 1)
 
 
-@dataclass(frozen=True)
-class CrossEntropy(KernelLoss):
-    """−log softmax(z)[label], on logits with the classes last. Targets are integer labels or probabilities."""
+class LabelLoss(KernelLoss):
+    """On logits with the classes last. Targets are whole labels or probabilities, or for one logit, from 0 to 1."""
 
-    weight: Sequence[float] | float | None = None  # of each class
-    label_smoothing: float = 0.0
+    ignore_index: int
 
     takes_logits = True
 
     def __post_init__(self) -> None:
-        self._settle(weight=None if self.weight is None else real_numbers(self.weight, "weight", least=0))
-        self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
+        self._settle(ignore_index=whole_number(self.ignore_index, "ignore_index", -MAX_SIZE))
 
     def target_shape(self, y: Rows, shape: Shape) -> Shape:
         classes = shape[-1]
         if classes == 1:
-            raise ValueError(
-                "CrossEntropy needs an output for each class, got 1: for yes or no, use BinaryCrossEntropy"
-            )
+            self._expect(y.expect_samples_of(shape), _is_probability, "a target from 0 to 1")
+            return shape
         if y.shape[1:] == shape:
             y.expect(_is_probability, "probabilities from 0 to 1")
             return shape
@@ -50,9 +47,45 @@ class CrossEntropy(KernelLoss):
                 f"expected {y.name} to be labels {count, *shape[:-1]} or probabilities {count, *shape}, got {y.shape}"
             )
         # As unsigned numbers, negative labels are huge, so the usual case takes one pass.
-        if y.in_place_type != INT64 or y.values.view(np.uint64).max() >= classes:
-            y.expect(lambda v: (v >= 0) & (v < classes) & (v == np.floor(v)), f"a whole label from 0 to {classes - 1}")
+        if y.in_place_type != INT64 or 0 <= self.ignore_index < classes or y.values.view(np.uint64).max() >= classes:
+            expected = f"a whole label from 0 to {classes - 1}"
+            self._expect(y, lambda v: (v >= 0) & (v < classes) & (v == np.floor(v)), expected)
         return *shape[:-1], 1
+
+    def _expect(self, y: Rows, is_valid: Callable[[np.ndarray], np.ndarray], what: str) -> None:
+        """Notes whether any label is ignored."""
+
+        def is_valid_or_ignored(labels: np.ndarray) -> np.ndarray:
+            if (is_ignored := labels == self.ignore_index).any():
+                y.ignored = self.ignore_index
+            return is_valid(labels) | is_ignored
+
+        y.expect(is_valid_or_ignored, what)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(LabelLoss):
+    """−log softmax(z)[label], on logits of (…, classes). Targets are labels of (…), or probabilities of (…, classes).
+
+    `weight` has one number for each class. `label_smoothing` spreads that share of each target over all classes.
+    Labels equal to `ignore_index` count for nothing, in the metrics too.
+    """
+
+    weight: Sequence[float] | float | None = None
+    label_smoothing: float = 0.0
+    ignore_index: int = field(default=IGNORED, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle(weight=None if self.weight is None else real_numbers(self.weight, "weight", least=0))
+        self._settle(label_smoothing=real_number(self.label_smoothing, "label_smoothing", 0, 1))
+
+    def target_shape(self, y: Rows, shape: Shape) -> Shape:
+        if shape[-1] == 1:
+            raise ValueError(
+                "CrossEntropy needs an output for each class, got 1: for yes or no, use BinaryCrossEntropy"
+            )
+        return super().target_shape(y, shape)
 
     def _ceiling(self, dtype: np.dtype) -> float:
         return math.inf
@@ -112,8 +145,8 @@ class BinaryCrossEntropy(ElementwiseLoss):
         y.expect_samples_of(shape).expect(_is_probability, "a target from 0 to 1")
         return shape
 
-    def hits(self, output: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return (output > 0) == (y.reshape(output.shape) > 0.5)
+    def has_separate_classes(self, outputs: int) -> bool:
+        return True
 
     def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
         return self.add_criterion(plan, operands, losses.LOGISTIC, self.pos_weight, self.weight, self.label_smoothing)

@@ -1,15 +1,20 @@
 """Adds up the loss and the metrics of one pass over a dataset."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbp.data.rows import Stretch
 from fastbp.data.structure import SINGLE
+from fastbp.support.checks import one_of
 from fastbp.support.components import name_of
+from fastbp.training.base_loss import BaseLoss
 from fastbp.training.datasets import Examples
+from fastbp.training.measures import MEASURES
 from fastbp.training.objective import Objective
 from fastbp.training.outcomes import Outcomes, spread
 
@@ -28,12 +33,29 @@ def _named_metrics(metrics: Metrics) -> dict[str, Metric]:
     )
     named: dict[str, Metric] = {}
     for name, metric in pairs:
-        if not (callable(metric) or metric == "accuracy"):
-            raise ValueError(f'a metric must be "accuracy" or a function (output, y) -> float, got {metric!r}')
-        if name in named or name == "loss" or name.startswith("val_"):
+        if not callable(metric):
+            one_of(metric, "a metric, unless it is a function (output, y) -> float,", ("accuracy", *MEASURES))
+        if name in named or name in ("loss", "lr") or name.startswith("val_"):
             raise ValueError(f"the name {name!r} is taken: pass the metrics as a dict with names of your own")
         named[name] = metric
     return named
+
+
+def _applies(metric: Metric, loss: BaseLoss) -> bool:
+    return callable(metric) or (metric == "accuracy" or MEASURES[metric].is_for_classes) == loss.takes_logits
+
+
+def _sees_all_rows(metric: Metric) -> bool:
+    return callable(metric) or (metric in MEASURES and not MEASURES[metric].add)
+
+
+@contextmanager
+def _naming(metric: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"This came from the metric {metric!r}.")
+        raise
 
 
 def head_metrics(objective: Objective, metrics: Metrics) -> HeadMetrics:
@@ -42,11 +64,13 @@ def head_metrics(objective: Objective, metrics: Metrics) -> HeadMetrics:
     if isinstance(metrics, Mapping) and metrics and set(metrics) <= {head.key for head in heads}:
         found = [_named_metrics(metrics.get(head.key, ())) for head in heads]
     else:
-        named, classifies = _named_metrics(metrics), any(head.loss.takes_logits for head in heads)
-        functions: dict[str, Any] = {name: metric for name, metric in named.items() if callable(metric)}
-        found = [named if head.loss.takes_logits or not classifies else functions for head in heads]
-    if len(heads[0].outputs) > 1 and "accuracy" in found[0].values():
-        raise ValueError("accuracy needs a loss on one output: for a loss on several, pass a function as the metric")
+        named, kinds = _named_metrics(metrics), {head.loss.takes_logits for head in heads}
+        found = [
+            {name: metric for name, metric in named.items() if len(kinds) == 1 or _applies(metric, head.loss)}
+            for head in heads
+        ]
+    if len(heads[0].outputs) > 1 and (names := [metric for metric in found[0].values() if not callable(metric)]):
+        raise ValueError(f"{names[0]} needs a loss on one output: for a loss on several, pass a function as the metric")
     return found
 
 
@@ -69,6 +93,7 @@ class Sums(NamedTuple):
     weight: float = 0.0
     hits: float = 0.0  # right predictions, by their weights
     tries: float = 0.0
+    measured: Mapping[str, np.ndarray] = MappingProxyType({})  # the sums of each of the `MEASURES` in use
 
     @property
     def mean(self) -> float:
@@ -91,7 +116,7 @@ class Sums(NamedTuple):
 
 
 class Tally:
-    """Accuracy is counted as it goes. A user's metric sees all outputs at once, so that it need not be a mean.
+    """Metrics with names are counted as it goes, but for "auc". That and a user's function see all outputs at once.
 
     Everything is added in turn, so the length of runs changes no bit. To put `sums` back takes additions back.
     """
@@ -100,7 +125,7 @@ class Tally:
         self._objective = objective
         self._metrics = metrics or [{}] * len(objective.heads)
         self.needs_outputs = any(self._metrics)
-        self._keeps_outputs = any(callable(metric) for own in self._metrics for metric in own.values())
+        self._keeps_outputs = any(_sees_all_rows(metric) for own in self._metrics for metric in own.values())
         self.sums = (Sums(),) * len(objective.heads)
         self._kept: dict[int, tuple[Sequence[np.ndarray], list[Outcomes]]] = {}  # by the number of rows before them
         self._structures = [(SINGLE, SINGLE)] * len(objective.heads)  # of each head's outputs and targets
@@ -129,11 +154,16 @@ class Tally:
         sums = [own._replace(rows=own.rows + count) for own in self.sums]
         outcomes = self._outcomes(examples, start, self.rows, [output[:count] for output in outputs]) if outputs else []
         for number, own in enumerate(outcomes):
-            if "accuracy" in self._metrics[number].values():
-                if len(own.targets) != 1:
-                    raise ValueError("accuracy needs one array of targets")
-                is_right = self._objective.heads[number].loss.hits(own.outputs[0], own.targets[0])
-                sums[number] = sums[number].with_hits(is_right, own.weights)
+            loss, metrics = self._objective.heads[number].loss, self._metrics[number].values()
+            if "accuracy" in metrics:
+                sums[number] = sums[number].with_hits(own.hits(loss), own.weights)
+            adders = {name: measure.add for name, measure in MEASURES.items() if name in metrics and measure.add}
+            if adders and len((rows := own.scored(loss)).weights):
+                measured = dict(sums[number].measured)
+                for name, add in adders.items():
+                    with _naming(name):
+                        measured[name] = add(measured.get(name), rows)
+                sums[number] = sums[number]._replace(measured=measured)
         self.sums = tuple(sums)
 
     def resume(self, sums: tuple[Sums, ...], examples: Examples, kept_outputs: Sequence[np.ndarray]) -> None:
@@ -166,16 +196,20 @@ class Tally:
             joined = Outcomes.joined(pieces) if pieces else None
             results[f"{head.prefix}loss"] = sums.mean
             for name, metric in self._metrics[number].items():
-                if not callable(metric):
-                    results[head.prefix + name] = sums.hits / sums.tries if sums.tries else math.nan
-                    continue
-                try:
-                    value = joined.measured_by(metric, *self._structures[number]) if joined else math.nan
-                except Exception as error:
-                    error.add_note(f"This came from the metric {head.prefix + name!r}.")
-                    raise
-                results[head.prefix + name] = value
+                with _naming(head.prefix + name):
+                    results[head.prefix + name] = self._result(metric, number, joined)
         return results
+
+    def _result(self, metric: Metric, number: int, joined: Outcomes | None) -> float:
+        sums = self.sums[number]
+        if callable(metric):
+            return joined.measured_by(metric, *self._structures[number]) if joined else math.nan
+        if metric == "accuracy":
+            return sums.hits / sums.tries if sums.tries else math.nan
+        measure = MEASURES[metric]
+        if not measure.add:
+            return float(measure.result(joined.scored(self._objective.heads[number].loss))) if joined else math.nan
+        return float(measure.result(sums.measured[metric])) if metric in sums.measured else math.nan
 
 
 def _added_in_turn(total: float, terms: np.ndarray) -> float:

@@ -14,6 +14,7 @@ from fastbp.lowering.job import Job
 from fastbp.model.model import Model
 from fastbp.runtime.loops import Label
 from fastbp.support.checks import real_number
+from fastbp.training.augmentation import refuse_moved_pixels
 from fastbp.training.base_loss import BaseLoss, Layout, Seeds, Slot, TargetForm, Targets
 from fastbp.training.python_loss import PythonLoss
 
@@ -102,6 +103,11 @@ class Objective:
             own = head.loss.add_to(job, head.own(outputs), slot, is_training)
             seeds += [(y, delta if head.weight == 1 else delta * head.weight) for y, delta in own if head.weight]
         return seeds
+
+    def refuse_moved_pixels(self, model: Model, forms: Sequence[TargetForm]) -> None:
+        for head, form in zip(self.heads, forms, strict=True):
+            if form.names:
+                refuse_moved_pixels(model.graph, head.own(model.graph.outputs))
 
     def total(self, means: Sequence[float]) -> float:
         return sum(head.weight * mean for head, mean in zip(self.heads, means, strict=True))

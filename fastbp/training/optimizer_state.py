@@ -1,14 +1,14 @@
 """What an optimizer remembers about each network."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from fastbp.network import Network, files
-from fastbp.network.arrays import Arrays
+from fastbp.network.arrays import Arrays, checked_arrays, known_arrays
 from fastbp.runtime.layout import aligned_zeros
 from fastbp.runtime.symbols import Reference, reference
 from fastbp.support.checks import one_of, whole_number
@@ -22,6 +22,8 @@ class OptimizerState(Pickled):
 
     Parameters that have always been updated together form a *cohort*, and one kernel call may serve them all.
     """
+
+    last_rate: float | None = None  # that the optimizer has worked out
 
     def __init__(self, names: Sequence[str], size: int, dtype: np.dtype) -> None:
         self._size = size
@@ -65,22 +67,48 @@ class OptimizerState(Pickled):
         self.counts[:] = steps, *(steps - missed[name] for name in self.places)
         self.regroup()
 
+    def _moment_arrays(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        groups = {moment: arrays.copies(flat, arrays.learned) for moment, flat in self.moments.items()}
+        return {f"{moment}/{name}": array for moment, group in groups.items() for name, array in group.items()}
+
+    def _replace(self, arrays: Arrays, steps: Any, missed: Mapping[str, Any], moments: Mapping[str, Any]) -> None:
+        """`moments` has the checked arrays of each, by name. Plans point to the present ones, so those stay."""
+        steps = whole_number(steps, "steps", 0, 2**62)
+        self._set_counts(steps, {name: whole_number(missed.get(name), "missed", 0, steps) for name in self.places})
+        for flat in self.moments.values():
+            flat[:] = 0
+        for moment, group in moments.items():
+            self.moment(moment)
+            arrays.fill(self.moments[moment], group)
+
     def to_record(self, arrays: Arrays) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         description = {"steps": self.steps, "missed": self._missed(), "moments": list(self.moments)}
-        groups = {moment: arrays.copies(flat, arrays.learned) for moment, flat in self.moments.items()}
-        return description, {
-            f"{moment}/{name}": array for moment, group in groups.items() for name, array in group.items()
-        }
+        return description, self._moment_arrays(arrays)
 
     def restore(self, arrays: Arrays, record: files.Record) -> None:
-        saved = record.section("optimizer state", steps=int, missed=dict, moments=list)
-        steps = whole_number(saved["steps"], "steps", 0, 2**62)
-        self._set_counts(
-            steps, {name: whole_number(saved["missed"].get(name), "missed", 0, steps) for name in self.places}
+        saved, shapes = (
+            record.section("optimizer state", steps=int, missed=dict, moments=list),
+            arrays.shapes(self.places),
         )
-        for moment in saved["moments"]:
-            self.moment(one_of(moment, "a moment", MOMENTS))
-            arrays.fill(self.moments[moment], record.arrays(moment, arrays.shapes(arrays.learned)))
+        moments = {moment: record.arrays(one_of(moment, "a moment", MOMENTS), shapes) for moment in saved["moments"]}
+        self._replace(arrays, saved["steps"], saved["missed"], moments)
+
+    def to_arrays(self, arrays: Arrays) -> dict[str, np.ndarray]:
+        counts = {f"updates/{name}": np.array(self.counts[place]) for name, place in self.places.items()}
+        return {"steps": np.array(self.steps), **counts, **self._moment_arrays(arrays)}
+
+    def load_arrays(self, arrays: Arrays, given: Mapping[str, Any], needed: Collection[str]) -> None:
+        """The inverse of `to_arrays`. After any step, the moments that the optimizer uses are `needed`."""
+        has_steps = np.any(known_arrays(given, ["steps"], "the state").get("steps", 0))
+        present = {moment for moment in MOMENTS if any(f"{moment}/{name}" in given for name in self.places)}
+        kinds = present.union(needed if has_steps else ())
+        shapes = {"steps": (), **{f"updates/{name}": () for name in self.places}}
+        shapes |= {f"{moment}/{name}": arrays.slots[name].shape for moment in kinds for name in self.places}
+        found = checked_arrays(given, shapes, "the state")
+        steps = found["steps"].item()
+        missed = {name: steps - found[f"updates/{name}"].item() for name in self.places}
+        moments = {moment: {name: found[f"{moment}/{name}"] for name in self.places} for moment in kinds}
+        self._replace(arrays, steps, missed, moments)
 
     def _pickled_state(self) -> dict[str, Any]:
         return {

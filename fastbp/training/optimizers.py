@@ -10,11 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fastbp.kernels import copying, updates
+from fastbp.kernels import copying, tables, updates
+from fastbp.lowering.tables import over_rows
 from fastbp.lowering.thresholds import LINE
 from fastbp.network import Network
 from fastbp.network.arrays import checked_arrays
-from fastbp.network.gradient_guard import SquaredNorm, explain, guard_gradients, spans
+from fastbp.network.gradient_guard import Marks, SquaredNorm, explain, guard_gradients, spans
 from fastbp.network.pauses import Pauses
 from fastbp.runtime.layout import aligned_zeros
 from fastbp.runtime.loops import Label
@@ -24,8 +25,10 @@ from fastbp.runtime.segment import Stopped
 from fastbp.runtime.sizing import Sizing, parts_for
 from fastbp.runtime.symbols import Reference, address, null, reference
 from fastbp.support.checks import flag, real_number
-from fastbp.support.components import Component
+from fastbp.support.components import Component, Describer
+from fastbp.training.averaging import no_average
 from fastbp.training.optimizer_state import OptimizerState, StatesByNetwork
+from fastbp.training.parameter_groups import Groups, as_dicts, checked_groups, overrides
 from fastbp.training.schedules import is_built_in
 
 UPDATE_WORK = 16  # updating a weight takes about as long as this many multiply-adds
@@ -40,6 +43,19 @@ class Rule(NamedTuple):
     kernel: Callable[..., None]
     moments: tuple[str | None, ...]
     settings: tuple[Any, ...]
+    decay: float = 0.0  # that is added to the gradient
+    own_rate: float | None = None  # of a group, in place of `lr`
+
+    @property
+    def is_plain_descent(self) -> bool:
+        """Then a weight without a gradient stays as it is."""
+        return self.kernel is updates.sgd and not (self.decay or any(self.moments))
+
+
+class Gradients(NamedTuple):
+    flat: Reference
+    norm: SquaredNorm
+    marks: Marks
 
 
 def _betas(value: Any, name: str) -> tuple[float, ...]:
@@ -69,12 +85,15 @@ class Optimizer(Component):
     """Settings may be changed between steps. State is kept for each network that it is used on.
 
     `clip_norm` scales the gradients down to that global norm. `schedule(step)` gives a factor on `lr`.
+    `groups` gives other settings to the parameters whose names match shell patterns, as in
+    `{"*.bias": {"weight_decay": 0}, "stem.*": {"lr": 1e-5}}`. Every group that matches applies, and later ones win.
     """
 
     lr: float = 1e-3
     _: KW_ONLY
     clip_norm: float | None = None
     schedule: Schedule | None = None
+    groups: Groups | None = None
 
     def __post_init__(self) -> None:
         self.revision: object  # a new one whenever a setting changes
@@ -85,39 +104,70 @@ class Optimizer(Component):
         if is_built_in_optimizer and not hasattr(self, name) and not name.startswith("_"):
             settings = ", ".join(field.name for field in fields(self))
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}: it has {settings}")
+        if name == "groups":
+            own = [field.name for field in fields(self) if field.name not in ("clip_norm", "schedule", "groups")]
+            value = checked_groups(value, {setting: CHECKS[setting] for setting in own if setting in CHECKS})
         vars(self)[name] = CHECKS[name](value, name) if name in CHECKS else value
         if name not in ("lr", "schedule"):  # the other settings are built into plans
             vars(self)["revision"] = object()
 
     def _pickled_state(self) -> dict[str, Any]:
         settings = {key: value for key, value in vars(self).items() if key != "revision"}
+        settings["groups"] = as_dicts(self.groups)
         return {**settings, "_states": dict(self._states.states), "_waiting": [*map(tuple, self._states.waiting())]}
 
     def _restore_pickled(self, state: dict[str, Any]) -> None:
         states = StatesByNetwork(state["_states"], state.pop("_waiting", []))
         vars(self).update(state, _states=states, revision=object())
+        self.groups = state.get("groups")
+
+    def saved_settings(self, describer: Describer) -> dict[str, Any]:
+        groups = self.groups and [(pattern, [*own.items()]) for pattern, own in self.groups.items()]
+        return {key: describer.plain(value) for key, value in (self.settings() | {"groups": groups or None}).items()}
+
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Component:
+        if isinstance(groups := settings.get("groups"), tuple):
+            settings = settings | {"groups": {pattern: dict(own) for pattern, own in groups}}
+        return super().from_settings(settings)
 
     def state(self, net: Network) -> OptimizerState:
         return self._states.of(net)
 
+    def state_dict(self, net: Network) -> dict[str, np.ndarray]:
+        """Copies of what it remembers about this network, as arrays.
+
+        Those are "steps" and, for each parameter, "updates/<name>" and moments such as "mean/<name>".
+        """
+        with net.engine.lock:
+            return self.state(net).to_arrays(net.engine.arrays)
+
+    def load_state_dict(self, net: Network, state: Mapping[str, ArrayLike]) -> None:
+        """Replaces all that it remembers about this network with a `state_dict`, or raises an error and changes none."""
+        with net.engine.lock:
+            own = {name for rule in self._rules(net).values() for name in rule.moments if name}
+            self.state(net).load_arrays(net.engine.arrays, state, own)
+
     def prepare(self, net: Network, names: tuple[str, ...], steps: int) -> tuple[Any, array.array]:
-        """For the coming steps on these parameters: what identifies their plan, and their learning rates."""
+        """For the coming steps on these parameters: what identifies their plan, and the `rates` of each."""
         if not names:
             net.engine.refuse_if_all_frozen()
         state = self._states.of(net)
         state.enrol(names)
         pauses = net.engine.pauses
-        rates = [self.rate(state, pauses, step) for step in range(steps)] if self.schedule else [self.lr] * steps
-        return (self.revision, state, state.revision), array.array("d", rates)
+        if self.schedule:
+            rates = array.array("d", [rate for step in range(steps) for rate in self.rates(state, pauses, step)])
+        else:
+            rates = array.array("d", self.rates(state, pauses)) * steps
+        return (self.revision, state, state.revision), rates
 
-    def rate(self, state: OptimizerState, pauses: Pauses, ahead: int = 0) -> float:
-        """The learning rate of the next step, or of one further ahead."""
-        if self.schedule is None:
-            return self.lr
-        factor = pauses.call(self.schedule, state.steps + ahead)
+    def rates(self, state: OptimizerState, pauses: Pauses, ahead: int = 0) -> tuple[float, float]:
+        """The learning rate and the schedule's factor, of the next step or of one further ahead."""
+        factor = 1.0 if self.schedule is None else pauses.call(self.schedule, state.steps + ahead)
         if not (type(factor) is float and 0 <= factor < math.inf):  # the full check is slow beside a small step
             factor = real_number(factor, "the schedule's factor", 0)
-        return self.lr * factor
+        state.last_rate = rate = self.lr * factor
+        return rate, factor
 
     @property
     def has_own_schedule(self) -> bool:
@@ -144,8 +194,9 @@ class Optimizer(Component):
             def build() -> Program:
                 plan = Plan(Sizing.exactly(1, parts), arrays.dtype)
                 pointer = plan.external("gradients")
-                norm = NO_NORM if is_checked and not self.clip_norm else guard_gradients(plan, arrays, names, pointer)
-                self.add_update(plan, net, names, pointer, norm)
+                needs_norm = self.clip_norm or not is_checked
+                norm = guard_gradients(plan, arrays, names, pointer, {}) if needs_norm else NO_NORM
+                self.add_update(plan, net, names, Gradients(pointer, norm, {}), no_average(plan))
                 return Program(plan)
 
             program = engine.programs.get((key, names, parts, is_checked), build)
@@ -155,26 +206,42 @@ class Optimizer(Component):
             except Stopped as stop:
                 raise FloatingPointError(f"{explain(stop, arrays, flat, names)}; no weight was changed") from None
 
+    def _rules(self, net: Network) -> dict[str, Rule]:
+        """For each parameter, with the settings of its groups."""
+        rules = {}
+        for name, own in overrides(self.groups, net.engine.arrays.learned).items():
+            variant = object.__new__(type(self))
+            vars(variant).update(vars(self), **own)
+            rules[name] = variant._rule()._replace(decay=variant._coupled_decay(), own_rate=own.get("lr"))
+        return rules
+
     def add_update(
-        self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Reference, norm: SquaredNorm
+        self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Gradients, average: updates.Average
     ) -> None:
-        """It awaits the checks of the gradients. The input "rates" has each step's rate."""
-        arrays, state = net.engine.arrays, self.state(net)
+        """It awaits the checks of the gradients. The input "rates" has each step's `rates`."""
+        arrays, state, rules = net.engine.arrays, self.state(net), self._rules(net)
         state.enrol(names)
         plan.label = Label("optimizer", "update")
-        rate = plan.external("rates", np.float64) + STEP
-        kernel, moments, own_settings = self._rule()
-        settings = self._coupled_decay(), self.clip_norm or 0.0
+        rates, values = plan.external("rates", np.float64) + STEP * 2, reference(arrays.values)
         counts = plan.buffer(len(state.counts), np.int64)  # a copy, so that they can go up while other parts update
         plan.split(1).call(copying.copy, state.counts, counts, len(state.counts))
-        for span in spans(arrays, {name: state.cohorts[name] for name in names}):
+        for span in spans(arrays, {name: (state.cohorts[name], rules[name]) for name in names}):
+            name, rule = span.first_name, rules[span.first_name]
+            rate = (rates, 1.0) if rule.own_rate is None else (rates + 1, rule.own_rate)
+            settings = *rate, counts + state.places[name], rule.decay, self.clip_norm or 0.0, *gradients.norm
+            if name in gradients.marks and rule.is_plain_descent and average.values.is_null:
+                block, rows = over_rows(plan, arrays.slots[name].shape, gradients.marks[name])
+                pointers = arrays.pointer(values, name), arrays.pointer(gradients.flat, name)
+                update = updates.Update(*pointers, 0, *settings, average)
+                block.call(tables.descend_rows, update, rows, awaits_checks=True, moved=1)
+                continue
             block = plan.split(span.size, LINE)
-            pointers = span.of(reference(arrays.values), block), span.of(gradients, block)
-            earlier = counts + state.places[span.first_name]
-            update = updates.Update(*pointers, block.count, rate, earlier, *settings, *norm)
-            own = [span.of(state.moment(name), block) if name else null(plan.dtype) for name in moments]
-            moved = span.size * (3 + 2 * sum(map(bool, moments)))
-            block.call(kernel, update, *own, *own_settings, awaits_checks=True, moved=moved)
+            own_average = average if average.values.is_null else average._replace(values=span.of(average.values, block))
+            pointers = span.of(values, block), span.of(gradients.flat, block)
+            update = updates.Update(*pointers, block.count, *settings, own_average)
+            moments = [span.of(state.moment(each), block) if each else null(plan.dtype) for each in rule.moments]
+            moved = span.size * (3 + 2 * sum(map(bool, rule.moments)))
+            block.call(rule.kernel, update, *moments, *rule.settings, awaits_checks=True, moved=moved)
         increments = np.zeros_like(state.counts)
         increments[[0, *(state.places[name] for name in names)]] = 1
         plan.split(1).call(copying.count_up, state.counts, increments, len(increments), awaits_checks=True)
@@ -251,7 +318,5 @@ class GradientsOnly(Optimizer):
 
     saved_by_name = True
 
-    def add_update(
-        self, plan: Plan, net: Network, names: tuple[str, ...], gradients: Reference, norm: SquaredNorm
-    ) -> None:
+    def add_update(self, *_: Any) -> None:
         pass

@@ -11,6 +11,7 @@ from fastbp.data.rows import Stretch
 from fastbp.data.structure import Structure
 from fastbp.graph.values import Shape
 from fastbp.training.base_loss import BaseLoss, Targets
+from fastbp.training.measures import Scored
 
 
 def spread(weights: np.ndarray, shape: Shape) -> np.ndarray:
@@ -30,6 +31,8 @@ class Outcomes(NamedTuple):
         """For the outputs of these rows. It copies, since a loader may reuse its arrays."""
         targets = [rows.take(stretch.rows).copy() for rows in given.arrays]
         shape = outputs[0].shape
+        if targets and given.arrays[0].ignored is not None:  # their weights are 0, but a metric may want valid labels
+            targets[0][targets[0] == given.arrays[0].ignored] = 0
         if len(outputs) == len(targets) == 1:
             # A last axis of 1, too many or too few, would make a metric compare every row with every other.
             options = [shape, shape[:-1]] if loss.takes_logits else [shape]
@@ -44,7 +47,7 @@ class Outcomes(NamedTuple):
     def joined(pieces: Sequence["Outcomes"]) -> "Outcomes":
         if len({tuple(output.shape[1:] for output in piece.outputs) for piece in pieces}) > 1:
             raise ValueError(
-                "a metric of your own sees all outputs at once, so their sizes must not change between batches"
+                '"auc" or a metric of your own sees all outputs at once, so their sizes must not change between batches'
             )
         outputs = [*map(np.concatenate, zip(*(piece.outputs for piece in pieces), strict=True))]
         targets = [*map(np.concatenate, zip(*(piece.targets for piece in pieces), strict=True))]
@@ -53,6 +56,31 @@ class Outcomes(NamedTuple):
             return Outcomes(outputs, targets, None)
         weights = [spread(np.ones(1) if p.weights is None else p.weights, p.outputs[0].shape[:axes]) for p in pieces]
         return Outcomes(outputs, targets, np.concatenate(weights))
+
+    def scored(self, loss: BaseLoss) -> Scored:
+        """For a metric that has a name."""
+        if len(self.targets) != 1:
+            raise ValueError("a metric that goes by name needs one array of targets")
+        outputs, targets = (
+            array[:, None] if self.outputs[0].ndim == 1 else array for array in (*self.outputs, *self.targets)
+        )
+        places, columns = outputs.shape[:-1], outputs.shape[-1]
+        if targets.size not in (outputs.size, outputs.size // columns):
+            raise ValueError(f"expected targets that fit outputs of {outputs.shape}, got {targets.shape}")
+        targets = targets.reshape(outputs.shape if targets.size == outputs.size else places)
+        weights = spread(np.ones(1) if self.weights is None else self.weights, places)
+        counts = weights > 0
+        return Scored(outputs[counts], targets[counts], weights[counts], loss.has_separate_classes(columns))
+
+    def hits(self, loss: BaseLoss) -> np.ndarray:
+        """For accuracy: which predictions are right."""
+        if len(self.targets) != 1:
+            raise ValueError("accuracy needs one array of targets")
+        (output,), (y,) = self.outputs, self.targets
+        if loss.takes_logits and loss.has_separate_classes(output.shape[-1] if output.ndim > 1 else 1):
+            return (output > 0) == (y.reshape(output.shape) > 0.5)
+        predicted = output.argmax(axis=-1)
+        return predicted == (y.reshape(predicted.shape) if y.size == predicted.size else y.argmax(axis=-1))
 
     def measured_by(
         self, metric: Callable[..., Any], output_structure: Structure, target_structure: Structure

@@ -3,6 +3,7 @@
 import array
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,16 +16,18 @@ from fastbp.network.gradient_guard import explain, guard_gradients
 from fastbp.network.pace import Pace
 from fastbp.network.passes import NetworkJob, supply
 from fastbp.network.pauses import Pauses
+from fastbp.runtime.loops import Label, PythonCall
 from fastbp.runtime.program import Program, point_at
 from fastbp.runtime.segment import Segment, Stopped
 from fastbp.runtime.symbols import reference
 from fastbp.runtime.workspace import Workspace
 from fastbp.support.recent import Recent
+from fastbp.training.averaging import MovingAverage, no_average
 from fastbp.training.datasets import Dataset, Examples
 from fastbp.training.metrics import Tally
 from fastbp.training.objective import Objective
 from fastbp.training.optimizer_state import OptimizerState
-from fastbp.training.optimizers import Optimizer
+from fastbp.training.optimizers import Gradients, Optimizer
 from fastbp.training.python_loss import PythonLoss, RunContext
 
 NO_UPDATE = None, array.array("d"), False
@@ -37,13 +40,14 @@ class Step(NamedTuple):
 
 
 def _ask_rate(optimizer: Optimizer, state: OptimizerState, pauses: Pauses, context: RunContext, step: int) -> None:
-    context.rates[step] = optimizer.rate(state, pauses)
+    context.rates[2 * step], context.rates[2 * step + 1] = optimizer.rates(state, pauses)
 
 
 class Steps:
     """Steps of one network under one objective. Without an optimizer they only evaluate."""
 
     shows_progress = True
+    average: MovingAverage | None = None  # set before the first step
 
     def __init__(self, net: Network, objective: Objective, optimizer: Optimizer | None) -> None:
         self.net = net
@@ -55,24 +59,31 @@ class Steps:
 
     def _build(self, examples: Examples, batch: int, keeps_outputs: bool, asks_rates: bool) -> Step:
         engine, optimizer = self.net.engine, self.optimizer
-        gradients = reference(engine.arrays.gradients)
+        gradients, model = reference(engine.arrays.gradients), examples.inputs.model
+        marks = {name: reference(bits) for name, bits in engine.arrays.marks.items()}
+        if optimizer:
+            self.objective.refuse_moved_pixels(model, examples.forms)
         with NetworkJob(engine, examples.inputs, batch) as job:
             if optimizer and asks_rates:
                 job.plan.python(partial(_ask_rate, optimizer, optimizer.state(self.net), engine.pauses))
             outputs = job.network(is_training=optimizer is not None, may_borrow=examples.order is None)
             if keeps_outputs:
                 job.deliver_outputs(outputs)
-            seeds = self.objective.add_to(job, examples.inputs.model, outputs, examples.forms, optimizer is not None)
+            seeds = self.objective.add_to(job, model, outputs, examples.forms, optimizer is not None)
             if not optimizer:
                 return Step(Program(job.lower()), None)
-            found, _ = job.backward(seeds, gradients, {})
+            found, _ = job.backward(seeds, gradients, {}, marks)
             job.commit_statistics()
         if found.trainable and not found.reached:
             raise ValueError("the loss depends on no weight that may learn, so training would do nothing")
         plan = job.lower()
         self.objective.heads[0].loss.add_penalty(plan, engine.arrays, found.reached)
-        norm = guard_gradients(plan, engine.arrays, found.reached, gradients)
-        optimizer.add_update(plan, self.net, found.reached, gradients, norm)
+        norm = guard_gradients(plan, engine.arrays, found.reached, gradients, marks)
+        plan.label = Label("average", "update")
+        average = self.average.add_calls(plan, found.reached) if self.average else no_average(plan)
+        optimizer.add_update(plan, self.net, found.reached, Gradients(gradients, norm, marks), average)
+        if self.average and plan.calls_python:  # which may call the averaged network
+            plan.sections["main"].insert(0, PythonCall(self.average.note_change, (), (), plan.label))
         return Step(Program(plan), found)
 
     def prepared(
@@ -86,7 +97,7 @@ class Steps:
             asks_rates = steps > 1 and self.optimizer.has_own_schedule
             update, rates = self.optimizer.prepare(self.net, engine.trainable, 0 if asks_rates else steps)
             if asks_rates:
-                rates = array.array("d", [0]) * steps
+                rates = array.array("d", [0, 0]) * steps
         data = examples.inputs.source_types, examples.order is None, examples.forms
         key = (
             engine.plan_key(examples.inputs.model, batch),
@@ -118,7 +129,7 @@ class Steps:
             alive.append(targets.supply(pointers, slot, stretch, engine.arrays.dtype))
             if isinstance(head.loss, PythonLoss):
                 for_python[slot] = [rows.take(stretch.rows) for rows in targets.arrays]
-        with engine.lock:
+        with engine.lock, self.average.changing() if self.average else nullcontext():
             (program, found), rates = self.prepared(examples, batch, steps, bool(outputs))
             pointers["rates"] = rates.buffer_info()[0]
             if self.optimizer:
@@ -158,10 +169,18 @@ class Steps:
                 return f"{message}: row {row} of {source.name} holds NaN or infinity"
         return f"{message}: the data is finite, so check its scale, or lower the learning rate"
 
-    def sweep(self, data: Dataset, batch_size: int | None, tally: Tally, advance: Callable[[int], object]) -> None:
+    def sweep(
+        self,
+        data: Dataset,
+        batch_size: int | None,
+        tally: Tally,
+        advance: Callable[[int], object],
+        one_by_one: bool = False,
+    ) -> None:
         """One pass. Arrays are cut into batches, and an iterable's batches are trained on as they come.
 
         On arrays it starts after the rows that `tally` has counted. However it ends, `tally` has every step taken.
+        `advance` hears how many steps each run took, which is 1 if they go `one_by_one`.
         """
         for examples in [data] if isinstance(data, Examples) else data:
             examples.check_columns(self.net.columns)  # the network may have learned them since they were checked
@@ -171,8 +190,14 @@ class Steps:
             held = copied + sum(map(math.prod, model.output_shapes))
             first_row = tally.rows if examples is data else 0
             for start, size, steps in self._pace.runs(model, examples.size, batch, held, first_row):
-                self._tallied_run(examples, start, size, steps, tally)
-                advance(steps)
+                at_once = 1 if one_by_one else steps
+                for first in range(start, start + size * steps, size * at_once):
+                    self._tallied_run(examples, first, size, at_once, tally)
+                    advance(at_once)
+
+    @property
+    def last_loss(self) -> float:
+        return self.objective.total(self.losses[-2 * len(self.objective.heads) :: 2])
 
     @property
     def taken(self) -> int:

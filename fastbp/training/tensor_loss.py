@@ -37,6 +37,11 @@ class _Mean(ElementwiseLoss):
         return self.add_criterion(plan, operands, losses.GIVEN)
 
 
+def mean_of(terms: Symbolic, slot: Slot, weights: Sequence[Symbolic]) -> Seeds:
+    """Makes their mean the slot's result. There is one tensor of weights, or none."""
+    return [(terms, emit(Weigh(_Mean(), slot), terms, terms, *weights))]
+
+
 class _Reading(NamedTuple):
     """The function as a model, whose inputs are the outputs and then the targets."""
 
@@ -139,7 +144,7 @@ class Loss(BaseLoss):
         if model.has_open_sizes:
             model = Model(model.definition, [x.value.shape for x in operands])
         (terms,), _ = job.forward(model.graph, operands, {}, Mode(is_training))
-        return [(terms, emit(Weigh(_Mean(), slot), terms, terms, *weights))]
+        return mean_of(terms, slot, weights)
 
     def prepare_to_save(self, outputs: Layout) -> None:
         """Before its first use, it takes the targets to be like the outputs, or to be labels."""

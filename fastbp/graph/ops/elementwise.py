@@ -21,7 +21,7 @@ def _all(names: str, *operands: Kind, result: Kind = REAL) -> dict[str, Signatur
     return dict.fromkeys(names.split(), Signature(operands, result))
 
 
-# All but the last have NumPy's names and meanings.
+# All but the last two have NumPy's names and meanings.
 SIGNATURES = {
     **_all("absolute cos exp expm1 log log1p negative sign sin sqrt tanh", REAL),
     **_all("add divide maximum minimum multiply power subtract", REAL, REAL),
@@ -30,6 +30,7 @@ SIGNATURES = {
     **_all("logical_not", MASK, result=MASK),
     **_all("clip", REAL, REAL, REAL),
     **_all("where", MASK, REAL, REAL),
+    "epsilon": Signature((REAL,), REAL),  # times the machine epsilon of the float type
     "real": Signature((None,), REAL),
 }
 

@@ -59,7 +59,7 @@ class Convolve(Linear):
 
 @dataclass(frozen=True)
 class ConvolveTransposed(Linear):
-    """(H, W, in) → (OH, OW, out), with w of (kh, kw, out / groups, in)."""
+    """(…, in) → (…, out), with w of (*kernel, out / groups, in)."""
 
     sliding: Sliding
     groups: int

@@ -53,6 +53,27 @@ class NormaliseRowsGradient(Op):
         return delta.like(), gamma.like(), gamma.like()
 
 
+@dataclass(frozen=True)
+class NormaliseGroups(Op):
+    """(x, γ, β) → (y, each channel's centre and 1 / √(variance + ε) in each sample), over each group of channels."""
+
+    groups: int
+    eps: float
+
+    def infer(self, x: Value, *_: Value) -> Sequence[Value]:
+        return x.like(), x.like(x.shape[-1:]), x.like(x.shape[-1:], Kind.WIDE)
+
+
+class NormaliseGroupsGradient(Op):
+    """(δ, x, γ, centre, 1 / √(variance + ε)) → (∂x, each sample's share of ∂γ, and of ∂β)"""
+
+    def __init__(self, groups: int) -> None:
+        self.groups = groups
+
+    def infer(self, delta: Value, x: Value, gamma: Value, centre: Value, rescale: Value) -> Sequence[Value]:
+        return x.like(), centre.like(), centre.like()
+
+
 class ToProbabilities(Op):
     """Softmax, along the last axis."""
 
@@ -64,4 +85,18 @@ class ToProbabilitiesGradient(Op):
     """(δ, the probabilities) → ∂z"""
 
     def infer(self, delta: Value, probabilities: Value) -> Sequence[Value]:
+        return [delta.like()]
+
+
+class ToLogProbabilities(Op):
+    """The logarithm of softmax, along the last axis."""
+
+    def infer(self, z: Value) -> Sequence[Value]:
+        return [z.like()]
+
+
+class ToLogProbabilitiesGradient(Op):
+    """(δ, the logarithms) → ∂z"""
+
+    def infer(self, delta: Value, logarithms: Value) -> Sequence[Value]:
         return [delta.like()]

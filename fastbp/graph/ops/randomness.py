@@ -1,6 +1,7 @@
 """Random ops. `modes.py` drops them in inference, and in training gives each its own stream of the random state."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fastbp.graph.values import Kind, Op, Value
 
@@ -32,3 +33,31 @@ class Noise(Op):
 
     def infer(self, state: Value) -> Sequence[Value]:
         return [self.like.like()]
+
+
+class DropTogether(Op):
+    """As `Drop`, with one draw for all the elements along these axes."""
+
+    def __init__(self, p: float, axes: tuple[int, ...]) -> None:
+        self.p = p
+        self.axes = axes
+
+    def infer(self, x: Value) -> Sequence[Value]:
+        return [x.like()]
+
+
+@dataclass(frozen=True)
+class Jitter(Op):
+    """Reverses half of the samples along an axis, if it `flips`, or shifts each by up to `reach` cells, with zeros.
+
+    Once it has a stream, the random state is its second input. Its adjoint shifts the other way.
+    """
+
+    axis: int
+    flips: bool = False
+    reach: int = 0
+    stream: int = 0
+    is_adjoint: bool = False
+
+    def infer(self, x: Value, *_: Value) -> Sequence[Value]:
+        return [x.like()]

@@ -1,41 +1,97 @@
-"""Ops without weights that slide a window over images or signals."""
+"""Ops without weights that slide a window over signals, images or volumes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
-from fastbp.graph.geometry import Sliding
+from fastbp.graph.geometry import Sliding, along, check_rank
 from fastbp.graph.values import Kind, Op, Shape, Value
 
-
-class MaxPool(Op):
-    """x → (the maxima, where in its window each was)"""
-
-    def __init__(self, sliding: Sliding) -> None:
-        self.sliding = sliding
-
-    def infer(self, x: Value) -> Sequence[Value]:
-        shape = self.sliding.output_shape(x.shape, x.shape[-1])
-        return x.like(shape), x.like(shape, Kind.OFFSET)
+Axes = Iterable[int | None]
 
 
-class AveragePool(Op):
-    def __init__(self, sliding: Sliding, counts_padding: bool) -> None:
-        self.sliding = sliding
-        self.counts_padding = counts_padding
+class Separable(Op):
+    """It could go over one axis after another."""
+
+    def along(self, axes: Axes) -> Self:
+        """The op for just these of its axes. None stands for an axis that it leaves alone."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Pool(Separable):
+    sliding: Sliding
+
+    def along(self, axes: Axes) -> Self:
+        return replace(self, sliding=self.sliding.along(axes))
 
     def infer(self, x: Value) -> Sequence[Value]:
         return [x.like(self.sliding.output_shape(x.shape, x.shape[-1]))]
 
 
-class Enlarge(Op):
-    """By a whole factor along each axis but the last: it repeats, or else interpolates."""
+class MaxPool(Pool):
+    """x → (the maxima, where in its window each was)"""
 
-    def __init__(self, factors: tuple[int, ...], repeats: bool) -> None:
-        self.factors = factors
-        self.repeats = repeats
+    def infer(self, x: Value) -> Sequence[Value]:
+        (maxima,) = super().infer(x)
+        return maxima, maxima.like(kind=Kind.OFFSET)
+
+
+class Resampling(Separable):
+    """A fixed weighting along each axis but the last."""
+
+
+@dataclass(frozen=True)
+class AveragePool(Pool, Resampling):
+    counts_padding: bool
+
+
+@dataclass(frozen=True)
+class Enlarge(Resampling):
+    """By whole factors: it repeats, or else interpolates."""
+
+    factors: tuple[int, ...]
+    repeats: bool
+
+    def along(self, axes: Axes) -> Self:
+        return replace(self, factors=along(self.factors, axes, 1))
 
     def infer(self, x: Value) -> Sequence[Value]:
         sizes = (size and size * factor for size, factor in zip(x.shape, self.factors, strict=False))
+        return [x.like((*sizes, x.shape[-1]))]
+
+
+@dataclass(frozen=True)
+class Refit(Resampling):
+    """To these sizes, where None keeps a size. The method is "nearest", "linear", "corners" or "average"."""
+
+    sizes: tuple[int | None, ...]
+    method: str
+
+    def along(self, axes: Axes) -> Self:
+        return replace(self, sizes=along(self.sizes, axes, None))
+
+    def infer(self, x: Value) -> Sequence[Value]:
+        check_rank(x.shape, len(self.sizes))
+        return [x.like((*(new or old for new, old in zip(self.sizes, x.shape, strict=False)), x.shape[-1]))]
+
+
+@dataclass(frozen=True)
+class Extend(Resampling):
+    """Pads with the input's own elements, in one of `np.pad`'s modes."""
+
+    widths: tuple[tuple[int, ...], ...]  # before and after, for each axis
+    mode: str
+
+    def along(self, axes: Axes) -> Self:
+        return replace(self, widths=along(self.widths, axes, (0, 0)))
+
+    def infer(self, x: Value) -> Sequence[Value]:
+        sizes = []
+        for size, pair in zip(x.shape, self.widths, strict=False):
+            if size and max(pair) > {"reflect": size - 1, "wrap": size}.get(self.mode, max(pair)):
+                raise ValueError(f"an axis of {size} cells is too short to give padding of {pair} in this mode")
+            sizes.append(size and size + sum(pair))
         return [x.like((*sizes, x.shape[-1]))]
 
 
