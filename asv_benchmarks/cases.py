@@ -12,7 +12,7 @@ import numpy as np
 import fastbp as fb
 from fastbp import ops
 
-from . import everyday_workloads, other_workloads, workloads
+from . import everyday_workloads, other_workloads, projects, workloads
 
 WORKLOADS = workloads.WORKLOADS | other_workloads.WORKLOADS | everyday_workloads.WORKLOADS
 RATE = 1e-4  # small, so that nothing drifts into denormals while it is timed
@@ -217,6 +217,25 @@ LAYERS = [
     *((type(layer).__name__, layer, [(8, 50, 12), (32, 900, 48)]) for layer in (fb.MaxPool1d(2), fb.AvgPool1d(2))),
     *((type(layer).__name__, layer, [(32, 100), (2000, 700)]) for layer in FLAT),
 ]
+MORE_SPATIAL = {
+    "GroupNorm": fb.GroupNorm(4),
+    "InstanceNorm": fb.InstanceNorm(),
+    "GlobalMaxPool": fb.GlobalMaxPool(),
+    "AdaptiveAvgPool": fb.AdaptiveAvgPool(5),
+    "Resize": fb.Resize((20, 37), "bilinear"),
+    "reflecting Conv2d": fb.Conv2d(24, 3, padding=1, padding_mode="reflect"),
+    "ChannelDropout": fb.ChannelDropout(),
+    "Scale": fb.Scale(),
+    "PReLU": fb.PReLU(),
+}
+VOLUMES = [fb.Conv3d(24, 3, padding=1), fb.ConvTranspose3d(12, 2, stride=2), fb.MaxPool3d(2), fb.AvgPool3d(2)]
+MORE_FLAT = [fb.ReLU6(), fb.Hardswish(), fb.Hardsigmoid(), fb.Mish(), fb.SELU(), fb.LogSoftmax(), fb.RMSNorm()]
+MORE_LAYERS = [
+    *((name, layer, [(8, 9, 9, 12), (32, 28, 28, 48)]) for name, layer in MORE_SPATIAL.items()),
+    *((type(layer).__name__, layer, [(4, 6, 8, 8, 4), (4, 16, 24, 24, 32)]) for layer in VOLUMES),
+    *((type(layer).__name__, layer, [(32, 100), (2000, 700)]) for layer in MORE_FLAT),
+    ("ConvTranspose1d", fb.ConvTranspose1d(24, 4, stride=2), [(8, 50, 12), (32, 900, 48)]),
+]
 SKLEARN_FITS = [
     *(
         SklearnFit(rows, features, hidden, dtype, epochs)
@@ -262,6 +281,10 @@ INTERFACES = {
     },
     "loop": {name: Job("loop", name) for name in SOME},
     "float64": {name: Job("step", name, dtype=np.float64) for name in SOME},
+    "projects": projects.PROJECTS,
+    "more parts": {
+        f"{name} {sizes(shape)}": OneLayer(layer, shape) for name, layer, shapes in MORE_LAYERS for shape in shapes
+    },
     "parts": {
         **{f"{name} {sizes(shape)}": OneLayer(layer, shape) for name, layer, shapes in LAYERS for shape in shapes},
         **{

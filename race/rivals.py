@@ -16,16 +16,23 @@ from sklearn import neural_network
 from torch.nn import functional as F
 
 import fastbp as fb
-from asv_benchmarks import cases
+from asv_benchmarks import cases, projects
 from race.contestants import torch_pass
 
 aten = torch.ops.aten
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def formats(x):
     """A channels-last array as PyTorch's tensors, in each memory format."""
     tensor = torch.from_numpy(x).movedim(-1, 1)
-    return [tensor.contiguous(), tensor] if x.ndim == 4 else [tensor.contiguous()]
+    return [tensor.contiguous(), tensor] if x.ndim in CHANNELS_LAST else [tensor.contiguous()]
+
+
+def converted(net, tensor):
+    """In the memory format of this input."""
+    model = fb.torch.to_torch(net)
+    return model if tensor.is_contiguous() else model.to(memory_format=CHANNELS_LAST[tensor.ndim])
 
 
 @singledispatch
@@ -108,9 +115,7 @@ def _(case: cases.Op):
 
 def predictors(net, x):
     def eager(tensor):
-        model = fb.torch.to_torch(net)
-        model = model if tensor.is_contiguous() else model.to(memory_format=torch.channels_last)
-        return partial(torch.inference_mode()(model), tensor)
+        return partial(torch.inference_mode()(converted(net, tensor)), tensor)
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = fb.get_num_threads()
@@ -134,13 +139,30 @@ def _(case: cases.Job):
 @rivals.register
 def _(case: cases.OneLayer):
     def both_passes(x):
-        model = fb.torch.to_torch(fb.Network([case.layer], case.shape[1:])).train()
-        model = model if x.is_contiguous() else model.to(memory_format=torch.channels_last)
+        model = converted(fb.Network([case.layer], case.shape[1:]), x).train()
         sources = x.requires_grad_(), *model.parameters()
         delta = model(x).detach()
         return lambda: torch.autograd.grad(model(x), sources, delta)
 
     return {"PyTorch": [both_passes(x) for x in formats(cases.normal(*case.shape))]}
+
+
+@rivals.register
+def _(case: projects.Project):
+    (first, *others), y = case.data()
+
+    def stepper(x):
+        model, inputs = converted(case.network(), x).train(), (x, *map(torch.from_numpy, others))
+        optimizer = torch.optim.Adam(model.parameters(), projects.RATE, fused=True)
+
+        def step():
+            optimizer.zero_grad()
+            F.cross_entropy(model(*inputs), torch.from_numpy(y)).backward()
+            optimizer.step()
+
+        return step
+
+    return {"PyTorch": [stepper(x) for x in formats(first)]}
 
 
 @rivals.register

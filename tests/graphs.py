@@ -149,6 +149,20 @@ class Writer:
         convolution = {3: fb.Conv1d, 4: fb.Conv2d}.get(a.ndim)
         linear = convolution(units, 3, padding=1) if convolution and self.rng.random() < 0.7 else fb.Dense(units)
         following = [fb.ReLU(), fb.GELU(), fb.Sigmoid(), fb.BatchNorm(0.1), fb.LayerNorm(0.1), fb.Softmax()]
+        following += [
+            fb.Mish(),
+            fb.SELU(),
+            fb.PReLU(),
+            fb.GroupNorm(1, 0.1),
+            fb.RMSNorm(0.1),
+            fb.Scale(),
+            fb.LogSoftmax(),
+        ]
+        following += (
+            [fb.InstanceNorm(0.1), fb.AdaptiveAvgPool(3), fb.Resize(4)]
+            if convolution and min(a.shape[1:-1]) > 1
+            else []
+        )
         following += [fb.MaxPool2d(2, padding=1), fb.AvgPool2d(2, padding=1)] if a.ndim == 4 else []
         layer = fb.Sequential([linear, *(self.pick(following) for _ in range(self.rng.integers(3)))], name=name)
         self.layers.append((layer, form))

@@ -3,7 +3,7 @@
 import fastbp as fb
 from tests import twins
 
-IMAGE, SIGNAL = (7, 9, 6), (23, 6)
+IMAGE, SIGNAL, VOLUME = (7, 9, 6), (23, 6), (4, 5, 6, 4)
 
 LAYERS = [
     *[(getattr(fb, name)(), (3, 11)) for name in twins.ACTIVATIONS],
@@ -12,6 +12,35 @@ LAYERS = [
     (fb.ELU(0.6), (13,)),
     (fb.Softplus(2.0, 3.0), (13,)),
     (fb.Softmax(), (3, 19)),
+    (fb.LogSoftmax(), (3, 19)),
+    (fb.Hardtanh(-0.5, 0.8), (13,)),
+    *[(fb.Residual([fb.Rescale(4), kind()]), (13,)) for kind in (fb.ReLU6, fb.Hardswish, fb.Hardsigmoid, fb.Mish)],
+    (fb.SELU(), (13,)),
+    (fb.PReLU(), IMAGE),
+    (fb.PReLU(6, -0.1), SIGNAL),
+    (fb.Scale(0.1), IMAGE),
+    (fb.RMSNorm(), (3, 19)),
+    (fb.RMSNorm(0.1, elementwise_affine=False), (5,)),
+    (fb.GroupNorm(2), IMAGE),
+    (fb.GroupNorm(3, 0.1, affine=False), (21,)),
+    (fb.InstanceNorm(), SIGNAL),
+    (fb.InstanceNorm(affine=True), VOLUME),
+    (fb.Conv1d(5, 3, padding="causal", dilation=2), SIGNAL),
+    (fb.Conv1d(5, 4, padding=3, padding_mode="circular"), SIGNAL),
+    (fb.Conv2d(5, 3, padding=(1, 2), stride=2, padding_mode="reflect"), IMAGE),
+    (fb.Conv3d(3, 3, padding="same", padding_mode="replicate"), VOLUME),
+    (fb.Conv3d(6, (2, 3, 2), stride=(1, 2, 1), padding=(1, 2, 0), groups=2), VOLUME),
+    (fb.ConvTranspose1d(5, 4, stride=3, padding=1, output_padding=2), SIGNAL),
+    (fb.ConvTranspose3d(3, 3, stride=2, padding=1, output_padding=1), VOLUME),
+    (fb.MaxPool3d(3, 2, 1), VOLUME),
+    (fb.AvgPool3d((2, 3, 2), 2, 1, count_include_pad=False), VOLUME),
+    (fb.GlobalMaxPool(), IMAGE),
+    (fb.AdaptiveAvgPool((3, 11)), IMAGE),
+    (fb.AdaptiveAvgPool((3, None, 1)), VOLUME),
+    (fb.Resize((10, 4)), IMAGE),
+    (fb.Resize((10, 4), "bilinear"), IMAGE),
+    (fb.Resize(7, "trilinear", align_corners=True), VOLUME),
+    (fb.Upsample(2, "trilinear"), VOLUME),
     (fb.Dense(11), (13,)),
     (fb.Dense(5, bias=False), IMAGE),
     (fb.Conv2d(5, 3), IMAGE),

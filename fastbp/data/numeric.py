@@ -50,7 +50,7 @@ def _as_float(item: Any, name: str) -> float:
         raise ValueError(f"{name} has masked entries: fill or drop them first")
     try:
         return float(item + 0)  # the sum refuses text, which float would parse
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         raise ValueError(f"{name} must be a rectangular array of real numbers, but holds {item!r:.60}") from None
 
 

@@ -59,7 +59,7 @@ class Rows:
     def has_samples_of(self, shape: tuple[Any, ...]) -> bool:
         return self.sample_shape(shape) is not None
 
-    def expect_samples_of(self, shape: tuple[Any, ...]) -> "Rows":
+    def expect_samples_of(self, shape: tuple[Any, ...]) -> Rows:
         if not (self.has_samples_of(shape) or (self.shape == (0,) and None not in shape)):
             own, hint = self.shape[1:], ""
             if len(shape) > 1 and own == (shape[-1], *shape[:-1]):
@@ -70,7 +70,7 @@ class Rows:
             raise ValueError(f"expected {self.name} of shape (n, {sizes}), got {self.shape}{hint}")
         return self
 
-    def expect(self, is_valid: Callable[[np.ndarray], np.ndarray], what: str | Callable[[Any], str]) -> "Rows":
+    def expect(self, is_valid: Callable[[np.ndarray], np.ndarray], what: str | Callable[[Any], str]) -> Rows:
         """Raises an error that names the first row with an entry that is not valid. `what` may depend on its index."""
         step = max(1, BLOCK_ELEMENTS // self.row_size)
         for start in range(0, len(self), step):
@@ -81,7 +81,7 @@ class Rows:
                 raise ValueError(f"{self.name}, row {start + index[0]}: expected {expected}, got {block[index]}")
         return self
 
-    def supply(self, inputs: dict[str, int], name: str, stretch: "Stretch", dtype: np.dtype) -> np.ndarray:
+    def supply(self, inputs: dict[str, int], name: str, stretch: Stretch, dtype: np.dtype) -> np.ndarray:
         """Sets the inputs that a `Load` of this name reads. Returns the array that must live through the run."""
         array, (start, _, order) = self.values, stretch
         if self.in_place_type is None:
@@ -163,7 +163,7 @@ class SparseRows(Rows):
         block = self.values[rows]
         return zlib.crc32(np.concatenate([block.indptr, block.indices, block.data], dtype=np.float64).data)
 
-    def supply(self, inputs: dict[str, int], name: str, stretch: "Stretch", dtype: np.dtype) -> np.ndarray:
+    def supply(self, inputs: dict[str, int], name: str, stretch: Stretch, dtype: np.dtype) -> np.ndarray:
         self._entries = np.ascontiguousarray(self._entries, dtype)
         inputs[name], inputs[f"{name} columns"] = address(self._entries), address(self._columns)
         inputs[f"{name} starts"] = address(self._starts[stretch.start if stretch.order is None else 0 :])

@@ -10,14 +10,14 @@ class Structure(NamedTuple):
     keys: tuple[str, ...] | tuple[int, ...] | None = None  # a dict's, a tuple's positions, or None for one alone
 
     @staticmethod
-    def of(value: Any, what: str, sequences: Any = tuple) -> "Structure":
+    def of(value: Any, what: str, sequences: Any = tuple) -> Structure:
         """Only the `sequences` count as tuples."""
         if isinstance(value, Mapping):
             return Structure.checked(list(value), what, str)
         return Structure.checked(list(range(len(value))), what, int) if isinstance(value, sequences) else SINGLE
 
     @staticmethod
-    def checked(keys: Any, what: str, kinds: Any = (str, int)) -> "Structure":
+    def checked(keys: Any, what: str, kinds: Any = (str, int)) -> Structure:
         if keys is None:
             return SINGLE
         if not isinstance(keys, list) or not 1 <= len(keys) <= MAX_MEMBERS:

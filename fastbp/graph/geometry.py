@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from fastbp.graph.values import Shape
 from fastbp.kernels.im2row import Axis, Window
 from fastbp.support.checks import MAX_SIZE, per_axis
 
-Sizes: TypeAlias = int | tuple[int, ...] | list[int]
-Padding: TypeAlias = str | int | tuple[Any, ...] | list[Any]
+type Sizes = int | tuple[int, ...] | list[int]
+type Padding = str | int | tuple[Any, ...] | list[Any]
 
 MAX_ELEMENTS = 2**33  # in one sample of any tensor, or one parameter
 MAX_AXES = 32
@@ -39,14 +39,14 @@ class Sliding:
     @staticmethod
     def of(
         axes: int, kernel: Sizes, stride: Sizes, padding: Padding, dilation: Sizes, ceil_mode: bool = False
-    ) -> "Sliding":
+    ) -> Sliding:
         sizes = per_axis(kernel, "kernel_size", axes), per_axis(stride, "stride", axes)
         sliding = Sliding(*sizes, per_axis(dilation, "dilation", axes), None, ceil_mode)
         if isinstance(padding, str) and padding == "causal":
             return replace(sliding, padding=tuple((sliding.span(axis) - 1, 0) for axis in range(axes)))
         return replace(sliding, padding=_padding_pairs(padding, axes))
 
-    def along(self, axes: Iterable[int | None]) -> "Sliding":
+    def along(self, axes: Iterable[int | None]) -> Sliding:
         """Along just these axes. None stands for one that it leaves alone."""
         axes = list(axes)
         kernel, stride, dilation = (along(sizes, axes, 1) for sizes in (self.kernel, self.stride, self.dilation))
@@ -125,7 +125,7 @@ class Sliding:
         axes = [self._axis_onto(axis, MAX_SIZE * 4, extra) for axis, extra in enumerate(extras)]  # any size will do
         return [(axis.before, axis.after) for axis in axes]
 
-    def check_pooling(self) -> "Sliding":
+    def check_pooling(self) -> Sliding:
         for axis, pair in enumerate(self.padding or ()):
             if max(pair) >= self.span(axis):
                 raise ValueError(f"padding must be less than the window, {self.span(axis)}, got {pair}")
@@ -169,7 +169,7 @@ class Convolution:
         check_groups(self.window.channels, self.filters, self.groups)
 
     @staticmethod
-    def dense(shape: tuple[int, ...], units: int) -> "Convolution":
+    def dense(shape: tuple[int, ...], units: int) -> Convolution:
         rows = math.prod(shape[:-1])
         return Convolution(Window(Axis(1, 1), Axis(rows, rows), shape[-1]), units)
 

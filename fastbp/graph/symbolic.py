@@ -1,7 +1,5 @@
 """Building graphs by writing NumPy. Users' functions, layers and gradient rules all do."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar, Token
 from typing import Any, ClassVar, NoReturn, Self

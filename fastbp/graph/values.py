@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import Enum
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from fastbp.runtime.loops import Label
 
-Shape: TypeAlias = tuple[Any, ...]  # whole numbers, and None for a size that may change from call to call
+type Shape = tuple[Any, ...]  # whole numbers, and None for a size that may change from call to call
 
 
 class Kind(Enum):
@@ -43,7 +43,7 @@ class Value:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def like(self, shape: Shape | None = None, kind: Kind | None = None) -> "Value":
+    def like(self, shape: Shape | None = None, kind: Kind | None = None) -> Value:
         return Value(self.shape if shape is None else shape, kind or self.kind, self.is_batch)
 
     def __repr__(self) -> str:

@@ -35,7 +35,7 @@ class Elementwise(NamedTuple):
     second_setting: float = 0.0
 
     @staticmethod
-    def of(function: Callable[..., Vector], setting_count: int = 0) -> "Elementwise":
+    def of(function: Callable[..., Vector], setting_count: int = 0) -> Elementwise:
         """`function` takes a tile, and then its settings."""
 
         def on_tile(x: Tile, *settings: Index) -> Tile:
@@ -64,17 +64,17 @@ class Nonlinearity:
     sign: Elementwise | None = None  # 0 or 1, from z, if that tells `saved_slope` as much as the output does
 
     @staticmethod
-    def from_output(f: Callable[..., Vector], slope: Callable[..., Vector], setting_count: int = 0) -> "Nonlinearity":
+    def from_output(f: Callable[..., Vector], slope: Callable[..., Vector], setting_count: int = 0) -> Nonlinearity:
         functions = f, lambda z, *settings: slope(f(z, *settings), *settings), slope
         value, from_z, from_saved = (Elementwise.of(function, setting_count) for function in functions)
         return Nonlinearity(value, from_z, from_saved, saves_output=True)
 
     @staticmethod
-    def from_input(f: Callable[..., Vector], slope: Callable[..., Vector], setting_count: int = 0) -> "Nonlinearity":
+    def from_input(f: Callable[..., Vector], slope: Callable[..., Vector], setting_count: int = 0) -> Nonlinearity:
         value, from_z = (Elementwise.of(function, setting_count) for function in (f, slope))
         return Nonlinearity(value, from_z, Elementwise.of(lambda saved: saved), saves_output=False)
 
-    def given(self, *settings: float) -> "Nonlinearity":
+    def given(self, *settings: float) -> Nonlinearity:
         value, slope, saved_slope = (Elementwise(f.code, *settings) for f in (self.value, self.slope, self.saved_slope))
         return replace(self, value=value, slope=slope, saved_slope=saved_slope)
 

@@ -102,7 +102,7 @@ def jitter(x: Pointer, y: Pointer, moves: Moves, random_state: Pointer, stream: 
     outer, size, inner, flips, reach, direction = moves
     key, length = key_of(random_state, stream), size * inner
     for n in range(count):
-        draw = np.int64(scramble(key + np.uint64(first + n)) >> np.uint64(1))
+        draw: Index = np.int64(scramble(key + np.uint64(first + n)) >> np.uint64(1))
         shift = min(max((draw % (2 * reach + 1) - reach) * direction, -size), size) * inner
         for start in range(n * outer * length, (n + 1) * outer * length, length):
             if flips and draw % 2:

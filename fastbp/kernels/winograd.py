@@ -60,7 +60,7 @@ class Transform(Static):
         """For each input, the most that it counts in any output."""
         return abs(np.array(self.matrix)).max(axis=0)
 
-    def transposed(self) -> "Transform":
+    def transposed(self) -> Transform:
         return Transform(tuple(zip(*self.matrix, strict=True)))
 
 

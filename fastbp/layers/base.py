@@ -1,7 +1,5 @@
 """What a layer is: settings, and a method that adds nodes to a graph. It holds no weights and schedules nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial

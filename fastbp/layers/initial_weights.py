@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +12,8 @@ from fastbp.graph.values import Shape
 from fastbp.layers.base import Weight
 from fastbp.support.checks import one_of
 
-Rule: TypeAlias = Callable[[Shape, np.random.Generator], Any]
-Init: TypeAlias = str | Rule | None
+type Rule = Callable[[Shape, np.random.Generator], Any]
+type Init = str | Rule | None
 
 
 def _uniform(shape: Shape, rng: np.random.Generator, fans: int) -> np.ndarray:

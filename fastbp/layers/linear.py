@@ -128,7 +128,7 @@ class _TransposedConvolution(_Sliding):
     def __post_init__(self) -> None:
         super().__post_init__()
         sliding = self.sliding()
-        if any(map(operator.ge, self._extras(), map(max, sliding.stride, sliding.dilation))):
+        if any(map(operator.ge, self._extras(), map(max, sliding.stride, sliding.dilation, strict=True), strict=True)):
             raise ValueError(f"output_padding must be less than the stride or the dilation, got {self.output_padding}")
         if self.padding == "causal":
             raise ValueError('a transposed convolution has no padding="causal": give a (before, after) pair')

@@ -106,7 +106,7 @@ def _valid_call(kind: Any, settings: dict[str, Any]) -> str | None:
     """The call that makes this layer, with the required settings by position; None if they are wrong."""
     try:
         kind.from_settings(settings)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return None
     required = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
     optional = {key: value for key, value in settings.items() if key not in required}

@@ -112,7 +112,7 @@ class Concat(Composite):
             raise ValueError("Concat needs at least one list of layers")
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> "Concat":
+    def from_settings(cls, settings: dict[str, Any]) -> Concat:
         return cls(*settings.get("lists", ()), name=settings.get("name"))
 
     def branches(self) -> dict[str, Sequence[Layer]]:

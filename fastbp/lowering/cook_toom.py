@@ -24,11 +24,11 @@ class Matrices(NamedTuple):
     filter: Transform  # G
     result: Transform  # Aᵀ
 
-    def adjoint(self) -> "Matrices":
+    def adjoint(self) -> Matrices:
         """From δ to the gradients of the overlapping input tiles."""
         return Matrices(self.result.transposed(), self.filter, self.source.transposed())
 
-    def for_gradient(self) -> "Matrices":
+    def for_gradient(self) -> Matrices:
         """From the source and a partner of the result's shape to the filter's gradient."""
         return Matrices(self.source, self.result.transposed(), self.filter.transposed())
 

@@ -41,7 +41,7 @@ class View:
     depthwise: bool = False
 
     @staticmethod
-    def of(tensor: Tensor) -> "View":
+    def of(tensor: Tensor) -> View:
         return View(tensor, steps(tensor.pixels, tensor.channels), tensor.channels)
 
     @property

@@ -27,11 +27,11 @@ class Strip(NamedTuple):
     taps: np.ndarray
     shifts: np.ndarray
 
-    def moved(self, padding: int) -> "Strip":
+    def moved(self, padding: int) -> Strip:
         """For a copy of the source that has so much padding before it."""
         return self._replace(shifts=self.shifts + padding)
 
-    def clipped(self, size: int) -> list["Strip"]:
+    def clipped(self, size: int) -> list[Strip]:
         """The same, without the taps that read outside a source of this size."""
         bounds = np.searchsorted(np.sort(self.shifts), [-self.sources, size - self.sources])
         cuts = np.flatnonzero(np.diff(bounds).any(axis=0)) + 1

@@ -47,7 +47,7 @@ class AxisWeights:
     def _mixing(self, shifts: np.ndarray, weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) -> Mixing:
         return Mixing(self.size, self.out, self.starts, self.stops, shifts, weights.astype(dtype), scales.astype(dtype))
 
-    def transposed(self) -> "AxisWeights":
+    def transposed(self) -> AxisWeights:
         raise NotImplementedError
 
     def for_kernel(self, dtype: np.dtype) -> Mixing:
@@ -62,18 +62,18 @@ class Box(AxisWeights):
     column_factors: np.ndarray
 
     @staticmethod
-    def means(size: int, starts: np.ndarray, stops: np.ndarray, counts: np.ndarray) -> "Box":
+    def means(size: int, starts: np.ndarray, stops: np.ndarray, counts: np.ndarray) -> Box:
         return Box(size, starts, stops, 1 / counts, np.ones(size))
 
     @staticmethod
-    def picking(size: int, inputs: np.ndarray) -> "Box":
+    def picking(size: int, inputs: np.ndarray) -> Box:
         return Box.means(size, inputs, inputs + 1, np.ones(len(inputs)))
 
     @staticmethod
-    def identity(size: int) -> "Box":
+    def identity(size: int) -> Box:
         return Box.picking(size, np.arange(size))
 
-    def transposed(self) -> "Box":
+    def transposed(self) -> Box:
         return Box(*self._columns(), self.column_factors, self.row_factors)
 
     def for_kernel(self, dtype: np.dtype) -> Mixing:
@@ -88,11 +88,11 @@ class Tent(AxisWeights):
     column_places: np.ndarray
 
     @staticmethod
-    def at(size: int, places: np.ndarray) -> "Tent":
+    def at(size: int, places: np.ndarray) -> Tent:
         starts = places.astype(np.int64)
         return Tent(size, starts, np.minimum(starts + 2, size), places, np.arange(size))
 
-    def transposed(self) -> "Tent":
+    def transposed(self) -> Tent:
         return Tent(*self._columns(), self.column_places, self.row_places)
 
     def for_kernel(self, dtype: np.dtype) -> Mixing:
@@ -111,10 +111,10 @@ class Ones(AxisWeights):
     inputs: np.ndarray
 
     @staticmethod
-    def picking(size: int, inputs: np.ndarray) -> "Ones":
+    def picking(size: int, inputs: np.ndarray) -> Ones:
         return Ones(size, np.arange(len(inputs)), np.arange(len(inputs)) + 1, inputs)
 
-    def transposed(self) -> "Ones":
+    def transposed(self) -> Ones:
         counts = np.bincount(self.inputs, minlength=self.size)
         rows = np.repeat(np.arange(self.out), self.stops - self.starts)
         return Ones(self.out, counts.cumsum() - counts, counts.cumsum(), rows[np.argsort(self.inputs, kind="stable")])

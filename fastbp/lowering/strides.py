@@ -19,13 +19,13 @@ class Strided(NamedTuple):
     start: int = 0
 
     @staticmethod
-    def over(tensor: Tensor, shape: Shape) -> "Strided":
+    def over(tensor: Tensor, shape: Shape) -> Strided:
         """Broadcast to this shape."""
         own = (1,) * (len(shape) - len(tensor.shape)) + tensor.shape
         return Strided(tensor, tuple(math.prod(own[axis + 1 :]) * (size > 1) for axis, size in enumerate(own)))
 
     @staticmethod
-    def sliced(tensor: Tensor, spans: Sequence[range]) -> "Strided":
+    def sliced(tensor: Tensor, spans: Sequence[range]) -> Strided:
         pairs = list(zip(Strided.over(tensor, tensor.shape).strides, spans, strict=True))
         start = sum(stride * span.start for stride, span in pairs)
         return Strided(tensor, tuple(stride * span.step for stride, span in pairs), start)

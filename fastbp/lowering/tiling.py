@@ -32,7 +32,7 @@ class Tiling:
     is_flipped: bool = False  # it takes the filters' taps in reverse
 
     @staticmethod
-    def forward(axes: tuple[Axis, ...], along: tuple[Matrices, ...]) -> "Tiling":
+    def forward(axes: tuple[Axis, ...], along: tuple[Matrices, ...]) -> Tiling:
         """Overlapping tiles of the input give adjacent tiles of the output."""
         steps = [m.result.outputs for m in along]
         target = tuple(Axis(a.out, math.ceil(a.out / step), step, step) for a, step in zip(axes, steps, strict=True))
@@ -43,13 +43,13 @@ class Tiling:
         return Tiling(axes, along, source, target, target)
 
     @staticmethod
-    def flipped(axes: tuple[Axis, ...], along: tuple[Matrices, ...]) -> "Tiling":
+    def flipped(axes: tuple[Axis, ...], along: tuple[Matrices, ...]) -> Tiling:
         """Backward as a convolution of δ with flipped filters. Its tiles cover the input."""
         reversed_axes = tuple(Axis(a.out, a.size, a.kernel, before=a.kernel - 1 - a.before) for a in axes)
         return replace(Tiling.forward(reversed_axes, along), axes=axes, is_flipped=True)
 
     @staticmethod
-    def adjoint(axes: tuple[Axis, ...], along: tuple[Matrices, ...]) -> "Tiling":
+    def adjoint(axes: tuple[Axis, ...], along: tuple[Matrices, ...]) -> Tiling:
         """Backward as the adjoint of each forward step. Its tiles cover the output, which may be smaller, but its
         target is the input's tiles one below the other, which col2im must then add up."""
         forward = Tiling.forward(axes, along)

@@ -24,13 +24,13 @@ class Place(NamedTuple):
     name: str  # with which its arrays' names start: its position, unless it or a layer around it is named
 
     @staticmethod
-    def at(position: str, name: str | None = None) -> "Place":
+    def at(position: str, name: str | None = None) -> Place:
         return Place(position, name or position)
 
-    def inner(self, key: str, name: str | None = None) -> "Place":
+    def inner(self, key: str, name: str | None = None) -> Place:
         return Place(f"{self.position}.{key}", name or f"{self.name}.{key}")
 
-    def within(self, outer: "Place | None") -> "Place":
+    def within(self, outer: Place | None) -> Place:
         """Its place once its network is part of another."""
         if outer is None:
             return self
@@ -75,7 +75,7 @@ class Definition(NamedTuple):
     outputs: Sequence[Value]
 
     @staticmethod
-    def chain(layers: Sequence[Layer], input_shape: Shape) -> "Definition":
+    def chain(layers: Sequence[Layer], input_shape: Shape) -> Definition:
         """Each position has its own weights, even where one object stands twice."""
         values = [Value(input_shape), *(Value(()) for _ in layers)]
         calls = [CallLayer(Place.at(str(index), layer.array_prefix), layer) for index, layer in enumerate(layers)]

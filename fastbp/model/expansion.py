@@ -68,7 +68,7 @@ class Included(Composite):
 class _Scope(NamedTuple):
     """See `layers.base.Scope`."""
 
-    expansion: "Expansion"
+    expansion: Expansion
     entry: Entry
 
     def weight(self, key: str, weight: Weight) -> Symbolic:

@@ -29,7 +29,7 @@ def input_shapes(given: Any) -> tuple[Structure, list[Shape]]:
     is_nested = isinstance(given, tuple | list) and any(isinstance(member, tuple | list) for member in given)
     structure = Structure.of(given, "input_shape", tuple | list if is_nested else ())
     shapes = structure.split(given, "input_shape")
-    return structure, [*map(sample_shape, shapes, structure.names("input_shape"))]
+    return structure, [*map(sample_shape, shapes, structure.names("input_shape"), strict=True)]
 
 
 def with_inputs(function: Callable[..., Any], structure: Structure) -> Callable[..., Any]:

@@ -83,7 +83,7 @@ class Record:
     read_array: Callable[[str], np.ndarray]
 
     @staticmethod
-    def of(description: Any, arrays: Mapping[str, np.ndarray]) -> "Record":
+    def of(description: Any, arrays: Mapping[str, np.ndarray]) -> Record:
         return Record(description, arrays, arrays.__getitem__)
 
     def section(self, name: str, **kinds: Any) -> dict[str, Any]:

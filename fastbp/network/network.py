@@ -62,12 +62,12 @@ class Network(Pickled):
         arrays.random_state[0] = rng.integers(2**62)
 
     @classmethod
-    def blank(cls, model: Model, dtype: DTypeLike) -> "Network":
+    def blank(cls, model: Model, dtype: DTypeLike) -> Network:
         """A network whose arrays are all zero, for those who are about to load their own."""
         return cls._of(Engine(model, float_type(dtype)))
 
     @classmethod
-    def _of(cls, engine: Engine) -> "Network":
+    def _of(cls, engine: Engine) -> Network:
         network = cls.__new__(cls)
         network._start(engine)
         return network
@@ -151,7 +151,7 @@ class Network(Pickled):
             shapes = engine.arrays.shapes(trainable)
             return {name: found[name] if name in found else np.zeros(shapes[name], self.dtype) for name in trainable}
 
-    def _acting(self) -> "Network":
+    def _acting(self) -> Network:
         """Itself or, during a pause, a copy: the waiting pass needs its gradients, statistics and dropout intact."""
         with self.engine.lock:
             pause = self.engine.pauses.current
@@ -164,21 +164,21 @@ class Network(Pickled):
                 self._stand_in_pause = pause
             return self._stand_in._acting()
 
-    def _take_over(self, other: "Network") -> None:
+    def _take_over(self, other: Network) -> None:
         """The settings, and those arrays that this network has too."""
         self.load_state_dict(other.state_dict(), strict=False)
         self.engine.settings = other.engine.settings
         self.engine.columns = {key: list(names) for key, names in other.columns.items()}
         self.engine.arrays.random_state[:] = other.engine.arrays.random_state
 
-    def copy(self) -> "Network":
+    def copy(self) -> Network:
         """A network of its own, with the same layers, settings, weights and random state."""
         network = Network.blank(self.engine.model, self.dtype)
         with self.engine.lock:
             network._take_over(self)
         return network
 
-    def extract(self, name: int | str | Sequence[int | str]) -> "Network":
+    def extract(self, name: int | str | Sequence[int | str]) -> Network:
         """A new network, with copies of the weights, that ends at this layer. A list gives a dict of outputs."""
         network = Network.blank(Model(self.engine.model.ending_at(name)), self.dtype)
         with self.engine.lock:
@@ -252,7 +252,7 @@ class Network(Pickled):
         return records.to_record(self.engine, Describer())
 
     @classmethod
-    def from_record(cls, record: files.Record, custom: Mapping[str, Any] | None) -> "Network":
+    def from_record(cls, record: files.Record, custom: Mapping[str, Any] | None) -> Network:
         return cls._of(records.from_record(record, custom or {}))
 
     def restore(self, record: files.Record) -> None:

@@ -1,7 +1,7 @@
 """Calls on plain arrays of a known form skip the checks and the planning, which take longer than a small network."""
 
 from collections.abc import Hashable
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 from fastbp.graph.values import Shape
 from fastbp.network.engine import Engine
@@ -10,8 +10,7 @@ from fastbp.runtime.threads import get_num_threads
 from fastbp.support.recent import Recent
 
 MOST_SHAPES = 512
-Shortcut = TypeVar("Shortcut")
-Shapes: TypeAlias = tuple[Shape, ...]  # of a call's arrays
+type Shapes = tuple[Shape, ...]  # of a call's arrays
 
 
 class _Known:
@@ -28,7 +27,7 @@ class _Plans:
         self.by_sizing: dict[Sizing, Any] = {}
 
 
-class Shortcuts(Generic[Shortcut]):
+class Shortcuts[Shortcut]:
     """A *form* is all that a call's plan depends on, but for its arrays' shapes and the engine's settings."""
 
     def __init__(self, engine: Engine) -> None:

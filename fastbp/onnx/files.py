@@ -43,7 +43,10 @@ def _declaration(name: str, value: Value) -> Any:
 
 def _serialized(graph: Graph, inputs: list[str], outputs: list[str], nodes: list[Any], tensors: list[Any]) -> bytes:
     helper = onnx.helper
-    ends = [*map(_declaration, inputs, graph.inputs)], [*map(_declaration, outputs, graph.outputs)]
+    ends = (
+        [*map(_declaration, inputs, graph.inputs, strict=True)],
+        [*map(_declaration, outputs, graph.outputs, strict=True)],
+    )
     options = {"producer_name": "fastbp", "ir_version": IR_VERSION, "opset_imports": [helper.make_opsetid("", OPSET)]}
     return helper.make_model(helper.make_graph(nodes, "fastbp", *ends, tensors), **options).SerializeToString()
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from functools import singledispatchmethod
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,7 +14,7 @@ from fastbp.graph.values import Graph, Op, Value, pruned
 from fastbp.lowering.resampling import average_corrections, weights_of
 
 FAR = 2**62  # an end beyond any axis
-IN_TRAINING_ONLY: TypeAlias = randomness.Drop | randomness.DropTogether | randomness.Jitter
+IN_TRAINING_ONLY = randomness.Drop | randomness.DropTogether | randomness.Jitter
 NAMES = {
     **{
         name.lower(): name

@@ -27,7 +27,7 @@ from numba.np.numpy_support import from_dtype
 
 from fastbp.runtime import cache as disk
 from fastbp.runtime.symbols import Affine, Reference
-from fastbp.simd.bridge import Function, PointerType, StaticType, entry_module
+from fastbp.simd.bridge import PointerType, StaticType, entry_module
 from fastbp.simd.values import Static
 
 # Kernels own no arrays and raise nothing, so they need neither reference counts nor Python wrappers.
@@ -69,7 +69,7 @@ def _lower(function: Any, kinds: tuple[types.Type, ...], library_class: type, pa
     return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library=library)
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a serial function for Numba. A plan can call it, and other kernels inline it."""
     inlined = cache(partial(_lower, function, library_class=_InlinedLibrary))
 

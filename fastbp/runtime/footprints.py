@@ -5,7 +5,7 @@ Writes are exact.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Access(NamedTuple):
     writes: bool
 
 
-Accesses: TypeAlias = Iterator[Access]
+type Accesses = Iterator[Access]
 FOOTPRINTS: dict[Callable[..., None], Callable[..., Accesses]] = {}
 
 

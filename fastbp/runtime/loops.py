@@ -6,7 +6,7 @@ its items at a time. A *phase* is a list of loops with no waiting between them, 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from fastbp.runtime.footprints import Access
 from fastbp.runtime.symbols import Tensor
@@ -63,5 +63,5 @@ class PythonCall:
         return *self.inputs, *self.outputs
 
 
-Phase: TypeAlias = list[Loop] | PythonCall
-Sections: TypeAlias = dict[str, list[Phase]]  # runs of phases, each of which is launched by itself
+type Phase = list[Loop] | PythonCall
+type Sections = dict[str, list[Phase]]  # runs of phases, each of which is launched by itself

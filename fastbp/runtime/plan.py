@@ -35,7 +35,7 @@ VERDICT = Reference(Buffer(0), np.dtype(np.int64))
 class Block:
     """The items that a call is given in one turn of its loop: `count` rows from row `first` of sample `sample`."""
 
-    plan: "Plan"
+    plan: Plan
     loop: Loop
     first: Index
     count: Index

@@ -20,8 +20,6 @@ from fastbp.runtime.segment import Segment
 from fastbp.runtime.symbols import FIRST_SAMPLE, WORKSPACE, Affine, Buffer, Reference, Tensor, address
 from fastbp.runtime.workspace import Workspace
 
-_ZEROS = itertools.repeat(0)
-
 
 @cache
 def numbered(word: str, number: int) -> str:
@@ -101,7 +99,7 @@ class Program:
     ) -> None:
         """Runs a section `steps` times. Inputs left out are 0. The caller keeps alive the arrays that they point to."""
         values = [workspace.reserve(self.workspace_size), batch]
-        values += map(inputs.get, self.plan.inputs, _ZEROS)
+        values += [inputs.get(name, 0) for name in self.plan.inputs]
         for place, of_batch in self._derived:
             values[place] = of_batch(batch)
         segments: list[Any] = self.segments(section)

@@ -5,7 +5,7 @@ are done. Workers claim parts, their own first. Results depend on the parts alon
 up: one worker can do them all, and two may trade theirs halfway.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import njit, prange
 
@@ -118,8 +118,8 @@ class Fault(NamedTuple):
     code: int
 
 
-def _row(record: type, table: Pointer, index: Index) -> tuple[Index, ...]:
-    width = len(record.__annotations__)
+def _row(record: Any, table: Pointer, index: Index) -> tuple[Index, ...]:
+    width = len(record._fields)
     return record(*(table[index * width + column] for column in range(width)))
 
 

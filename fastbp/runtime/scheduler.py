@@ -10,7 +10,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,15 +31,15 @@ class Touch(NamedTuple):
     writes: bool
     is_over_samples: bool
 
-    def must_follow(self, earlier: "Touch") -> bool:
+    def must_follow(self, earlier: Touch) -> bool:
         return (self.reads and earlier.writes) or (self.writes and earlier.reads)
 
-    def needs_barrier(self, earlier: "Touch") -> bool:
+    def needs_barrier(self, earlier: Touch) -> bool:
         runs_earlier = earlier.is_over_samples and not self.is_over_samples  # see `_OpenPhase`
         return self.owner is None or self.owner != earlier.owner or runs_earlier
 
 
-Touches: TypeAlias = set[tuple[Hashable, Touch]]  # of one loop, each with its piece of memory
+type Touches = set[tuple[Hashable, Touch]]  # of one loop, each with its piece of memory
 
 
 @dataclass

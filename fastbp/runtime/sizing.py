@@ -30,7 +30,7 @@ class Sizing(NamedTuple):
     by_samples: bool  # whether samples share out evenly; if not, each call shares out its own rows
 
     @staticmethod
-    def exactly(batch: int, parts: int) -> "Sizing":
+    def exactly(batch: int, parts: int) -> Sizing:
         return Sizing(batch, batch, parts, shares_evenly(batch, parts))
 
 

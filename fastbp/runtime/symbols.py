@@ -1,7 +1,5 @@
 """Placeholders for the numbers and addresses that are known only when a plan runs."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 from collections.abc import Hashable, Iterable

@@ -7,7 +7,7 @@ so a tile never leaves the registers and a formula adds almost nothing to the ti
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -21,11 +21,9 @@ from numba.np.numpy_support import as_dtype, from_dtype
 from fastbp.simd.values import BUILDER, INT64, Address, Scalar, Static, Tile, TileShape, as_index, element_type
 
 # One signature serves the planner's placeholders, Numba's types and a formula's values, so these stay open.
-Pointer: TypeAlias = Any
-Index: TypeAlias = Any
-Vector: TypeAlias = Any  # a tile, often of one vector
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+type Pointer = Any
+type Index = Any
+type Vector = Any  # a tile, often of one vector
 
 
 class PointerType(types.CPointer):
@@ -109,7 +107,7 @@ def _leave(result: Any) -> tuple[types.Type, ir.Value]:
 def _emit(function: Callable[..., Any], builder: ir.IRBuilder, kinds: Any, values: Any) -> tuple[types.Type, ir.Value]:
     token = BUILDER.set(builder)
     try:
-        return _leave(function(*map(_enter, kinds, values)))
+        return _leave(function(*map(_enter, kinds, values, strict=True)))
     finally:
         BUILDER.reset(token)
 
@@ -131,7 +129,7 @@ def _register(function: Callable[..., Any], *overloads: tuple[Any, ...]) -> None
         key = function
 
         def generic(self, kinds: tuple[types.Type, ...], keywords: Any) -> Any:
-            if overloads and not any(all(map(isinstance, kinds, overload)) for overload in overloads):
+            if overloads and not any(all(map(isinstance, kinds, overload, strict=True)) for overload in overloads):
                 return None
             kinds = tuple(map(types.unliteral, kinds))
             if kinds not in results:
@@ -143,7 +141,7 @@ def _register(function: Callable[..., Any], *overloads: tuple[Any, ...]) -> None
         lower_builtin(function, *overload)(lambda _, builder, call, args: _emit(function, builder, call.args, args)[1])
 
 
-def formula(function: Function) -> Function:
+def formula[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks straight-line code that kernels and other formulas may call, with positional arguments."""
     _register(function)
     return function

@@ -1,7 +1,5 @@
 """The values that a formula computes with. Arithmetic on them emits LLVM instructions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass

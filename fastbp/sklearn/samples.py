@@ -13,7 +13,7 @@ class Samples(NamedTuple):
     targets: np.ndarray  # (n, outputs)
     weights: np.ndarray | None
 
-    def split(self, fraction: float, is_stratified: bool, rng: np.random.RandomState) -> list["Samples"]:
+    def split(self, fraction: float, is_stratified: bool, rng: np.random.RandomState) -> list[Samples]:
         """The training and the validation samples, as scikit-learn would draw them."""
         options = {"random_state": rng, "test_size": fraction, "stratify": self.targets if is_stratified else None}
         try:

@@ -63,7 +63,7 @@ def write_weights(mlp: Any, net: fb.Network) -> None:
     own, kept = net.engine.arrays, mlp._network_state or {}
     if {name: array.shape for name, array in kept.items()} != own.shapes(own.slots):
         kept = {}
-    is_current = kept and all(map(np.array_equal, _folded(mlp, net, kept), weights_of(mlp)))
+    is_current = kept and all(map(np.array_equal, _folded(mlp, net, kept), weights_of(mlp), strict=True))
     net.load_state_dict(kept if is_current else _unfolded(mlp, net, kept))
 
 

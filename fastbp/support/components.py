@@ -14,7 +14,7 @@ from fastbp.support.pickles import Pickled
 class Component(Pickled):
     """A dataclass of settings. Those that fastbp exports are saved by their settings, all else by name."""
 
-    built_in: ClassVar[dict[str, type["Component"]]] = {}
+    built_in: ClassVar[dict[str, type[Component]]] = {}
     saved_by_name: ClassVar[bool] = False
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
@@ -27,17 +27,17 @@ class Component(Pickled):
     def settings(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    def saved_settings(self, describer: "Describer") -> dict[str, Any]:
+    def saved_settings(self, describer: Describer) -> dict[str, Any]:
         return {key: describer.plain(value) for key, value in self.settings().items()}
 
     @classmethod
-    def from_settings(cls, settings: dict[str, Any]) -> "Component":
+    def from_settings(cls, settings: dict[str, Any]) -> Component:
         if not dataclasses.is_dataclass(cls):
             raise TypeError("it is only a base class")
         return cls(**settings)
 
     @classmethod
-    def from_saved(cls, settings: dict[str, Any], custom: Mapping[str, Any]) -> "Component":
+    def from_saved(cls, settings: dict[str, Any], custom: Mapping[str, Any]) -> Component:
         return cls.from_settings({key: rebuild(value, custom) for key, value in settings.items()})
 
     def _settle(self, **settings: Any) -> None:

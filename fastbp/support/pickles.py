@@ -15,7 +15,7 @@ def check_version(version: int) -> None:
 class Pickled:
     """A user's subclass goes by its own name, as usual, but with the same record."""
 
-    kinds: ClassVar[dict[str, type["Pickled"]]] = {}
+    kinds: ClassVar[dict[str, type[Pickled]]] = {}
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -4,15 +4,15 @@ Such a batch looks like one tensor, but has no address. Only an operator gets it
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 
 from fastbp.torch.memory import Blank
 
-Gradients: TypeAlias = list[torch.Tensor | None]
-Backward: TypeAlias = Callable[[torch.Tensor], Gradients]
+type Gradients = list[torch.Tensor | None]
+type Backward = Callable[[torch.Tensor], Gradients]
 
 _running: dict[int, Backward] = {}  # by their ids, for an operator takes no functions
 

@@ -21,7 +21,7 @@ class Blank(NamedTuple):
     dtype: torch.dtype
 
     @staticmethod
-    def of(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> "Blank":
+    def of(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Blank:
         order = (0, *range(2, len(shape)), 1) if channels_last else tuple(range(len(shape)))
         return Blank(tuple(shape), torch.empty_permuted(shape, order, device="meta").stride(), dtype)
 

@@ -26,7 +26,7 @@ class Unit:
     node: Node
     operation: Operation
     source: Node
-    branches: list[list["Unit"]]
+    branches: list[list[Unit]]
 
     @property
     def nodes(self) -> list[Node]:

@@ -116,7 +116,7 @@ def _remember(form: Hashable, alone: _Alone) -> None:
     _shortcuts[form] = alone
 
 
-def _sum_of(terms: Sequence[tuple[float, "BaseLoss"]]) -> Any:
+def _sum_of(terms: Sequence[tuple[float, BaseLoss]]) -> Any:
     return Component.built_in["LossSum"].from_settings({"terms": tuple(terms)})  # which builds on this module
 
 
@@ -142,7 +142,7 @@ class BaseLoss(Component):
             )
         structure = Structure.of(output, "output") if self.takes_several else SINGLE
         given = structure.split(output, "output")
-        outputs = [*map(as_rows, given, structure.names("output"))]
+        outputs = [*map(as_rows, given, structure.names("output"), strict=True)]
         if empty := [rows for rows in outputs if not math.prod(rows.shape)]:
             raise ValueError(f"{empty[0].name} has no entries: its shape is {empty[0].shape}")
         batch, shapes = len(outputs[0]), tuple(rows.shape[1:] for rows in outputs)
@@ -168,7 +168,7 @@ class BaseLoss(Component):
         structure = Structure.of(y, name, ()) if self.takes_several else SINGLE
         if self.takes_several and isinstance(y, tuple) and all(getattr(member, "ndim", 0) for member in y):
             structure = Structure.of(y, name)
-        arrays = [] if y is None else [*map(as_rows, structure.split(y, name), structure.names(name))]
+        arrays = [] if y is None else [*map(as_rows, structure.split(y, name), structure.names(name), strict=True)]
         weights = None if sample_weight is None else as_rows(sample_weight, "sample_weight")
         expect_count(arrays if weights is None else [*arrays, weights], count)
         layout = self.check_targets(arrays, structure, outputs)
@@ -196,27 +196,27 @@ class BaseLoss(Component):
         return y.shape[1:]
 
     def has_separate_classes(self, outputs: int) -> bool:
-        """For metrics: whether each of so many outputs is a yes or a no, and not one of classes that exclude another."""
+        """For metrics: whether each of so many outputs is a yes or a no. If not, the classes exclude one another."""
         return outputs == 1
 
     def prepare_to_save(self, outputs: Layout) -> None:
         """For a loss that is saved as a graph."""
 
-    def parts(self) -> tuple[tuple[float, "BaseLoss"], ...]:
+    def parts(self) -> tuple[tuple[float, BaseLoss], ...]:
         """(factor, loss) for each term of a sum."""
         return ((1.0, self),)
 
-    def __add__(self, other: Any) -> "BaseLoss":
+    def __add__(self, other: Any) -> BaseLoss:
         if isinstance(other, BaseLoss):
             return _sum_of([*self.parts(), *other.parts()])
         return self if isinstance(other, int) and other == 0 else NotImplemented  # `sum` starts with 0
 
-    def __mul__(self, factor: Any) -> "BaseLoss":
+    def __mul__(self, factor: Any) -> BaseLoss:
         if not isinstance(factor, numbers.Real):
             return NotImplemented
         return _sum_of([(own * float(factor), loss) for own, loss in self.parts()])
 
-    def __truediv__(self, divisor: float) -> "BaseLoss":
+    def __truediv__(self, divisor: float) -> BaseLoss:
         return self * (1 / divisor)
 
     __radd__, __rmul__ = __add__, __mul__

@@ -25,7 +25,7 @@ class Bookmark(NamedTuple):
         return description, {f"bookmark/{number}": output for number, output in enumerate(self.outputs)}
 
     @staticmethod
-    def from_record(record: files.Record, heads: int, outputs: int) -> "Bookmark":
+    def from_record(record: files.Record, heads: int, outputs: int) -> Bookmark:
         saved = record.section("bookmark", job=int, heads=list | None)
         sums = tuple(map(_sums, saved.get("heads") or [saved]))  # format 1 had one head
         kept = record.group("bookmark")

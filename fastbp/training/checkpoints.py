@@ -28,16 +28,16 @@ class Resumed(NamedTuple):
 
 
 class Checkpoint:
-    """The script's settings count, but for what a callback had changed since the same ones: `lr`, and what is frozen."""
+    """The script's settings count, but where a callback had gone on from the same `lr`, or the same frozen layers."""
 
-    def __init__(self, path: Any, trainer: "Trainer", epochs: int) -> None:
+    def __init__(self, path: Any, trainer: Trainer, epochs: int) -> None:
         if not isinstance(path, str | os.PathLike):
             raise ValueError(f"checkpoint must be the path of a file, got {path!r}")
         self._path = Path(path).absolute()
         if not self._path.parent.is_dir():
             raise FileNotFoundError(f"the folder of the checkpoint {path} does not exist")
         self._trainer = trainer
-        self._start = {"epochs": epochs, "lr": trainer.optimizer.lr, "frozen": trainer.net.frozen}
+        self._start: dict[str, Any] = {"epochs": epochs, "lr": trainer.optimizer.lr, "frozen": trainer.net.frozen}
 
     def save(self, best_state: State | None, is_over: bool) -> None:
         description, arrays = self._trainer.to_record()
@@ -61,11 +61,8 @@ class Checkpoint:
             history = History.from_record(record) if "history" in record.description else None
             if trainer.last_checkpoint != (self._path, epochs):
                 to_the_end(lambda: self._restore(record, start))
-        is_over = (
-            start.get("is_over") is True
-            and whole_number(start.get("epochs"), "epochs", 0, math.inf) >= self._start["epochs"]
-        )
-        return Resumed(history, best_state, is_over)
+        wants_more = self._start["epochs"] > whole_number(start.get("epochs", 0), "epochs", 0, math.inf)
+        return Resumed(history, best_state, is_over=start.get("is_over") is True and not wants_more)
 
     def _check_job(self, record: files.Record) -> None:
         def job_of(record: files.Record) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Examples(NamedTuple):
     order: np.ndarray | None = None
 
     @staticmethod
-    def checked(net: Network, objective: Objective, x: Any, y: Any = None, sample_weight: Any = None) -> "Examples":
+    def checked(net: Network, objective: Objective, x: Any, y: Any = None, sample_weight: Any = None) -> Examples:
         inputs = net.engine.inputs(x)
         if not inputs.size:
             raise ValueError("x has no rows")
@@ -57,10 +57,10 @@ class Examples(NamedTuple):
     def size(self) -> int:
         return self.inputs.size if self.order is None else len(self.order)
 
-    def shuffled(self, rng: np.random.Generator) -> "Examples":
+    def shuffled(self, rng: np.random.Generator) -> Examples:
         return self._replace(order=rng.permutation(self.size if self.order is None else self.order))
 
-    def split(self, fraction: float, rng: np.random.Generator) -> tuple["Examples", "Examples"]:
+    def split(self, fraction: float, rng: np.random.Generator) -> tuple[Examples, Examples]:
         """Training rows and a random `fraction` for validation, neither of them copied."""
         held = round(self.size * real_number(fraction, "validation", 0, 1))
         if not 0 < held < self.size:

@@ -41,7 +41,7 @@ def _is_true(answer: object) -> bool:
 class Fit:
     """One call of `Trainer.fit`, with its arguments checked."""
 
-    trainer: "Trainer"
+    trainer: Trainer
     data: Dataset
     epochs: int
     batch_size: int
@@ -50,9 +50,9 @@ class Fit:
     metrics: HeadMetrics
     validate: Callable[[], dict[str, float]] | None
     stopping: EarlyStopping | None
-    callback: Callable[["Trainer", History], object] | None
+    callback: Callable[[Trainer, History], object] | None
     history: History
-    on_step: Callable[["Trainer", float], object] | None
+    on_step: Callable[[Trainer, float], object] | None
     checkpoint: Checkpoint | None
     _best_state: dict[str, np.ndarray] | None = None
     _has_stalled: bool = False

@@ -54,7 +54,7 @@ class History(Pickled, dict[str, list[float]]):
         return description, {"history/values": values}
 
     @staticmethod
-    def from_record(record: files.Record) -> "History":
+    def from_record(record: files.Record) -> History:
         saved = record.section("history", lengths=dict, best_epoch=int | None)
         lengths = {name: whole_number(n, "a history's length", 0, 2**62) for name, n in saved["lengths"].items()}
         values = iter(record.arrays("history", {"values": (sum(lengths.values()),)})["values"].tolist())

@@ -52,7 +52,8 @@ class LossSum(BaseLoss):
         return any(loss.has_separate_classes(outputs) for _, loss in self.terms)
 
     def target_shape(self, y: Rows, shape: Shape) -> Shape:
-        return [loss.target_shape(y, shape) for _, loss in self.terms][0]
+        first, *_ = (loss.target_shape(y, shape) for _, loss in self.terms)
+        return first
 
     def check_targets(self, arrays: Sequence[Rows], structure: Structure, outputs: Layout) -> Layout:
         layouts = tuple(loss.check_targets(arrays, structure, outputs) for _, loss in self.terms)
@@ -75,7 +76,7 @@ class LossSum(BaseLoss):
 
 
 def _ignoring(loss: Any, label: int = IGNORED) -> BaseLoss:
-    return replace(loss, ignore_index=label) if isinstance(loss, LabelLoss) else loss  # type: ignore[type-var]
+    return replace(loss, ignore_index=label) if isinstance(loss, LabelLoss) else loss
 
 
 @dataclass

@@ -36,8 +36,8 @@ class Measure(NamedTuple):
 
     add: Callable[[np.ndarray | None, Scored], np.ndarray] | None
     result: Callable[..., float]
-    is_for_classes: bool
-    rises: bool  # as the model gets better
+    is_for_classes: bool = True
+    rises: bool = True  # as the model gets better
 
 
 def _added(sums: np.ndarray | None, rows: Scored, *terms: np.ndarray) -> np.ndarray:
@@ -108,16 +108,34 @@ def _auc(rows: Scored) -> float:
     return sum(known) / len(known) if known else math.nan
 
 
+def _add_absolute(sums: np.ndarray | None, rows: Scored) -> np.ndarray:
+    return _added(sums, rows, abs(rows.errors))
+
+
+def _add_squares(sums: np.ndarray | None, rows: Scored) -> np.ndarray:
+    return _added(sums, rows, rows.errors**2)
+
+
+def _means(sums: np.ndarray) -> np.ndarray:
+    return sums[1] / sums[0]
+
+
+def _f1(sums: np.ndarray) -> float:
+    counts, hits, cases = sums
+    return _macro(counts, 2 * hits, cases)
+
+
+def _iou(sums: np.ndarray) -> float:
+    counts, hits, cases = sums
+    return _macro(counts, hits, cases - hits)
+
+
 MEASURES = {
-    "mae": Measure(
-        lambda sums, rows: _added(sums, rows, abs(rows.errors)), lambda s: (s[1] / s[0]).mean(), False, False
-    ),
-    "rmse": Measure(
-        lambda sums, rows: _added(sums, rows, rows.errors**2), lambda s: np.sqrt(s[1] / s[0]).mean(), False, False
-    ),
-    "r2": Measure(_add_spread, _r2, False, True),
-    "f1": Measure(_add_decisions, lambda s: _macro(s[0], 2 * s[1], s[2]), True, True),
-    "iou": Measure(_add_decisions, lambda s: _macro(s[0], s[1], s[2] - s[1]), True, True),
-    "top5": Measure(_add_top, lambda s: (s[1] / s[0]).mean(), True, True),
-    "auc": Measure(None, _auc, True, True),
+    "mae": Measure(_add_absolute, lambda sums: _means(sums).mean(), is_for_classes=False, rises=False),
+    "rmse": Measure(_add_squares, lambda sums: np.sqrt(_means(sums)).mean(), is_for_classes=False, rises=False),
+    "r2": Measure(_add_spread, _r2, is_for_classes=False),
+    "f1": Measure(_add_decisions, _f1),
+    "iou": Measure(_add_decisions, _iou),
+    "top5": Measure(_add_top, lambda sums: _means(sums).mean()),
+    "auc": Measure(None, _auc),
 }

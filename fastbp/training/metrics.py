@@ -99,14 +99,14 @@ class Sums(NamedTuple):
     def mean(self) -> float:
         return self.loss / self.weight if self.weight else 0.0
 
-    def with_losses(self, means: Sequence[float], weights: Sequence[float]) -> "Sums":
+    def with_losses(self, means: Sequence[float], weights: Sequence[float]) -> Sums:
         total, total_weight = self.loss, self.weight
         for mean, weight in zip(means, weights, strict=True):
             total += mean * weight
             total_weight += weight
         return self._replace(loss=total, weight=total_weight)
 
-    def with_hits(self, is_right: np.ndarray, weights: np.ndarray | None) -> "Sums":
+    def with_hits(self, is_right: np.ndarray, weights: np.ndarray | None) -> Sums:
         if weights is None:
             return self._replace(hits=self.hits + int(is_right.sum()), tries=self.tries + is_right.size)
         weights = spread(weights, is_right.shape)

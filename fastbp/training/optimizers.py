@@ -143,7 +143,7 @@ class Optimizer(Component):
             return self.state(net).to_arrays(net.engine.arrays)
 
     def load_state_dict(self, net: Network, state: Mapping[str, ArrayLike]) -> None:
-        """Replaces all that it remembers about this network with a `state_dict`, or raises an error and changes none."""
+        """Replaces all that it remembers about this network, or raises an error and changes nothing."""
         with net.engine.lock:
             own = {name for rule in self._rules(net).values() for name in rule.moments if name}
             self.state(net).load_arrays(net.engine.arrays, state, own)
@@ -228,7 +228,7 @@ class Optimizer(Component):
         for span in spans(arrays, {name: (state.cohorts[name], rules[name]) for name in names}):
             name, rule = span.first_name, rules[span.first_name]
             rate = (rates, 1.0) if rule.own_rate is None else (rates + 1, rule.own_rate)
-            settings = *rate, counts + state.places[name], rule.decay, self.clip_norm or 0.0, *gradients.norm
+            settings: Any = *rate, counts + state.places[name], rule.decay, self.clip_norm or 0.0, *gradients.norm
             if name in gradients.marks and rule.is_plain_descent and average.values.is_null:
                 block, rows = over_rows(plan, arrays.slots[name].shape, gradients.marks[name])
                 pointers = arrays.pointer(values, name), arrays.pointer(gradients.flat, name)

@@ -27,7 +27,7 @@ class Outcomes(NamedTuple):
     weights: np.ndarray | None  # one for each sample, or for each pixel
 
     @staticmethod
-    def of(loss: BaseLoss, given: Targets, stretch: Stretch, outputs: Sequence[np.ndarray]) -> "Outcomes":
+    def of(loss: BaseLoss, given: Targets, stretch: Stretch, outputs: Sequence[np.ndarray]) -> Outcomes:
         """For the outputs of these rows. It copies, since a loader may reuse its arrays."""
         targets = [rows.take(stretch.rows).copy() for rows in given.arrays]
         shape = outputs[0].shape
@@ -44,10 +44,10 @@ class Outcomes(NamedTuple):
         return Outcomes(outputs, targets, given.weights.take(stretch.rows).astype(np.float64).reshape(weight_shape))
 
     @staticmethod
-    def joined(pieces: Sequence["Outcomes"]) -> "Outcomes":
+    def joined(pieces: Sequence[Outcomes]) -> Outcomes:
         if len({tuple(output.shape[1:] for output in piece.outputs) for piece in pieces}) > 1:
             raise ValueError(
-                '"auc" or a metric of your own sees all outputs at once, so their sizes must not change between batches'
+                "auc and metrics of your own see all outputs at once, so their sizes must not change between batches"
             )
         outputs = [*map(np.concatenate, zip(*(piece.outputs for piece in pieces), strict=True))]
         targets = [*map(np.concatenate, zip(*(piece.targets for piece in pieces), strict=True))]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
-Groups: TypeAlias = Mapping[str, Mapping[str, Any]]
+type Groups = Mapping[str, Mapping[str, Any]]
 
 
 def checked_groups(groups: Any, checks: Mapping[str, Callable[[Any, str], Any]]) -> Groups | None:

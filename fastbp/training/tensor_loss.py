@@ -114,7 +114,7 @@ class Loss(BaseLoss):
         if self._function:
             return targets
         saved = reading.model.input_shapes
-        fits = len(saved) >= len(outputs.shapes) and all(map(_fits, outputs.shapes, saved))
+        fits = len(saved) >= len(outputs.shapes) and all(map(_fits, outputs.shapes, saved, strict=False))
         if reading.outputs != outputs.structure or not fits:
             raise ValueError(f"the loss was saved for other outputs than {outputs.shapes}. {WITHOUT_FUNCTION}")
         if not reading.needs_targets:
@@ -164,7 +164,7 @@ class Loss(BaseLoss):
         return {"graph": records.describe(model.definition, describer), **keys}
 
     @classmethod
-    def from_saved(cls, settings: dict[str, Any], custom: Mapping[str, Any]) -> "Loss":
+    def from_saved(cls, settings: dict[str, Any], custom: Mapping[str, Any]) -> Loss:
         loss = cls.__new__(cls)
         loss._load(settings, custom)
         return loss
@@ -191,7 +191,7 @@ class Loss(BaseLoss):
         else:
             self._load(state["settings"], state["custom"])
 
-    def __deepcopy__(self, memo: Any) -> "Loss":
+    def __deepcopy__(self, memo: Any) -> Loss:
         return self
 
 

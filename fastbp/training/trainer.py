@@ -122,8 +122,8 @@ class Trainer(Pickled):
         sample_weight: Any = None,
         metrics: Metrics = (),
         early_stopping: int | EarlyStopping | None = None,
-        callback: Callable[["Trainer", History], object] | None = None,
-        on_step: Callable[["Trainer", float], object] | None = None,
+        callback: Callable[[Trainer, History], object] | None = None,
+        on_step: Callable[[Trainer, float], object] | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> History:
         """Trains for `epochs` more, on arrays or, without `y`, on an iterable of (x, y) batches.
@@ -132,8 +132,8 @@ class Trainer(Pickled):
         `early_stopping` is a patience or an `EarlyStopping`; the best epoch's weights are restored at the end.
         `callback(trainer, history)` runs after each epoch, and stops the training by returning True.
         `on_step(trainer, loss)` runs after each step, and may do the same.
-        `checkpoint` is a file that is saved after each epoch. If it exists, training goes on from there, and `epochs` is
-        the total.
+        `checkpoint` is a file that is saved after each epoch. If it exists, training goes on from there, and
+        `epochs` is the total.
 
         If it is cut short, `trainer.history` has the epochs so far. Early stopping still restores the best weights.
         Otherwise the next `fit` on the same arrays goes on at the next batch, and counts that epoch as its first.
@@ -202,7 +202,7 @@ class Trainer(Pickled):
         return description, arrays
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], custom: Mapping[str, Any] | None = None) -> "Trainer":
+    def load(cls, path: str | os.PathLike[str], custom: Mapping[str, Any] | None = None) -> Trainer:
         """Resumes from `save`. `custom` supplies your own layers, loss or schedule by name."""
         with files.read(path) as record:
             saved = record.section("trainer", loss=dict | list, loss_weights=list | None, optimizer=dict, epochs=int)

@@ -18,6 +18,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 nn = torch.nn
 UNEVEN = [
     fb.Dropout(),
+    fb.ChannelDropout(),
+    fb.DropPath(),
+    fb.RandomFlip(),
+    fb.RandomCrop(2),
     fb.MaxPool2d(2, 1, "same"),
     fb.MaxPool2d(2, 1, 2, dilation=3),
     fb.AvgPool2d(4, 2, "same"),

@@ -17,18 +17,25 @@ ACTIVATIONS = {
     fb.SiLU: F.silu,
     fb.ELU: F.elu,
     fb.Softplus: F.softplus,
+    fb.ReLU6: F.relu6,
+    fb.Hardtanh: F.hardtanh,
+    fb.Hardswish: F.hardswish,
+    fb.Hardsigmoid: lambda z: F.relu6(z + 3) / 6,  # PyTorch's own has a sixth in float32 as its slope
+    fb.Mish: F.mish,
+    fb.SELU: F.selu,
 }
 
 
 def explicit_padding(layer, x):
-    """F.pad's argument for "same" or (before, after) pairs."""
+    """F.pad's argument."""
     pairs, axes = [], x.ndim - 2
     kernel, stride, dilation = (np.broadcast_to(v, axes) for v in (layer.kernel_size, layer.stride, layer.dilation))
     for axis, size in enumerate(x.shape[2:]):
-        total = max(
-            0, (math.ceil(size / stride[axis]) - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1 - size
-        )
-        pairs.append((total // 2, total - total // 2) if layer.padding == "same" else layer.padding[axis])
+        reach = (kernel[axis] - 1) * dilation[axis]
+        total = max(0, (math.ceil(size / stride[axis]) - 1) * stride[axis] + reach + 1 - size)
+        own = layer.padding if isinstance(layer.padding, str | int) else layer.padding[axis]
+        named = {"same": (total // 2, total - total // 2), "causal": (reach, 0)}
+        pairs.append(named[own] if isinstance(own, str) else np.broadcast_to(own, 2))
     return [int(amount) for pair in reversed(pairs) for amount in pair]
 
 
@@ -57,6 +64,14 @@ class TorchTwin:
                 return F.linear(x, w.T, b)
             case fb.Softmax():
                 return x.softmax(-1)
+            case fb.LogSoftmax():
+                return x.log_softmax(-1)
+            case fb.Scale():
+                return x * w
+            case fb.RMSNorm():
+                return F.rms_norm(x, x.shape[-1:], w, layer.eps)
+            case fb.GlobalMaxPool():
+                return x.flatten(1, -2).max(1).values
             case fb.LayerNorm():
                 return F.layer_norm(x, x.shape[-1:], w, b, layer.eps)
             case fb.Rescale():
@@ -87,16 +102,24 @@ class TorchTwin:
             case fb.BatchNorm():
                 statistics = self.arrays[prefix + "running_mean"], self.arrays[prefix + "running_var"]
                 return F.batch_norm(x, *statistics, w, b, self.training, layer.momentum, layer.eps)
-            case fb.Upsample():
-                return F.interpolate(x, **options)
+            case fb.GroupNorm():
+                return F.group_norm(x, layer.num_groups, w, b, layer.eps)
+            case fb.InstanceNorm():
+                return F.instance_norm(x, weight=w, bias=b, eps=layer.eps)
+            case fb.PReLU():
+                return F.prelu(x, w)
+            case fb.Upsample() | fb.Resize():
+                return F.interpolate(x, **options | {"align_corners": options.get("align_corners") or None})
+            case fb.AdaptiveAvgPool():
+                return getattr(F, f"adaptive_avg_pool{axes}d")(x, layer.output_size)
             case fb.MaxPool2d():
                 return getattr(F, f"max_pool{axes}d")(x, **options)
             case fb.AvgPool2d():
                 return getattr(F, f"avg_pool{axes}d")(x, **options)
-        options = {key: value for key, value in options.items() if key not in ("filters", "kernel_size", "bias")}
+        options = {key: options[key] for key in ("stride", "padding", "dilation", "groups")}
         w = w.permute(axes + 1, axes, *range(axes)).contiguous()
-        if isinstance(layer, fb.ConvTranspose2d):
-            return F.conv_transpose2d(x, w, b, **options)
-        if layer.padding == "same" or np.ndim(layer.padding) == 2:
-            x, options["padding"] = F.pad(x, explicit_padding(layer, x)), 0
+        if hasattr(layer, "output_padding"):
+            return getattr(F, f"conv_transpose{axes}d")(x, w, b, output_padding=layer.output_padding, **options)
+        mode = layer.padding_mode.replace("zeros", "constant")
+        x, options["padding"] = F.pad(x, explicit_padding(layer, x), mode), 0
         return getattr(F, f"conv{axes}d")(x, w, b, **options)
