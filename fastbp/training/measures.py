@@ -63,8 +63,8 @@ def _r2(sums: np.ndarray) -> float:
 def _add_decisions(sums: np.ndarray | None, rows: Scored) -> np.ndarray:
     """For each class: whether it counts, its hits, and its predictions plus its true cases."""
     if rows.has_separate_classes:
-        predicted, actual = rows.outputs > 0, rows.targets > 0.5
-        return _added(sums, rows, predicted & actual, predicted.astype(float) + actual)
+        is_predicted, is_true = rows.outputs > 0, rows.targets > 0.5
+        return _added(sums, rows, is_predicted & is_true, is_predicted.astype(float) + is_true)
     sums = np.zeros((3, rows.outputs.shape[1])) if sums is None else sums.copy()
     predicted, actual = rows.outputs.argmax(axis=-1), rows.labels
     np.add.at(sums[1], actual, rows.weights * (predicted == actual))

@@ -1,6 +1,7 @@
 """Optimizers. Each updates all parameters in one pass, after the gradients have been found finite."""
 
 import array
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
@@ -227,18 +228,28 @@ class Optimizer(Component):
         plan.split(1).call(copying.copy, state.counts, counts, len(state.counts))
         for span in spans(arrays, {name: (state.cohorts[name], rules[name]) for name in names}):
             name, rule = span.first_name, rules[span.first_name]
-            rate = (rates, 1.0) if rule.own_rate is None else (rates + 1, rule.own_rate)
-            settings: Any = *rate, counts + state.places[name], rule.decay, self.clip_norm or 0.0, *gradients.norm
+            rate, rate_scale = (rates, 1.0) if rule.own_rate is None else (rates + 1, rule.own_rate)
+            squares, square_count = gradients.norm
+            update_of = functools.partial(
+                updates.Update,
+                rate=rate,
+                rate_scale=rate_scale,
+                earlier=counts + state.places[name],
+                decay=rule.decay,
+                clip_norm=self.clip_norm or 0.0,
+                squares=squares,
+                square_count=square_count,
+            )
             if name in gradients.marks and rule.is_plain_descent and average.values.is_null:
                 block, rows = over_rows(plan, arrays.slots[name].shape, gradients.marks[name])
-                pointers = arrays.pointer(values, name), arrays.pointer(gradients.flat, name)
-                update = updates.Update(*pointers, 0, *settings, average)
+                update = update_of(
+                    arrays.pointer(values, name), arrays.pointer(gradients.flat, name), 0, average=average
+                )
                 block.call(tables.descend_rows, update, rows, awaits_checks=True, moved=1)
                 continue
             block = plan.split(span.size, LINE)
             own_average = average if average.values.is_null else average._replace(values=span.of(average.values, block))
-            pointers = span.of(values, block), span.of(gradients.flat, block)
-            update = updates.Update(*pointers, block.count, *settings, own_average)
+            update = update_of(span.of(values, block), span.of(gradients.flat, block), block.count, average=own_average)
             moments = [span.of(state.moment(each), block) if each else null(plan.dtype) for each in rule.moments]
             moved = span.size * (3 + 2 * sum(map(bool, rule.moments)))
             block.call(rule.kernel, update, *moments, *rule.settings, awaits_checks=True, moved=moved)
