@@ -4,8 +4,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from threadpoolctl import threadpool_info
 
-from fastbp.runtime import hosts, watch
+from fastbp.runtime import hosts, libraries, watch
 from tests.helpers import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells which threads are busy")
@@ -157,10 +158,11 @@ def test_a_users_parallel_code_runs_in_another_thread_meanwhile(threading_layer)
 
 def test_numbas_pool_is_never_started_so_a_fork_is_silent(threading_layer):
     script = """
-        import os
+        import os, warnings
         from numba.np.ufunc import parallel
         from tests.jobs import run_all
         run_all()
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")  # Python says so of any thread
         if not os.fork():
             os._exit(0)
         print(os.wait()[1], parallel._is_initialized)
@@ -178,3 +180,16 @@ def test_without_the_compiler_it_says_why_not():
             print(error)
     """
     assert "unset NUMBA_DISABLE_JIT" in run_python(script, NUMBA_DISABLE_JIT="1").stdout
+
+
+def test_a_hidden_function_is_found_only_while_the_file_matches_what_is_loaded(monkeypatch):
+    path = next(info["filepath"] for info in threadpool_info() if "numpy" in info["filepath"])
+    find, functions = libraries.function_address.__wrapped__, libraries._functions_in_file(path)
+    exported = next(name for name in functions if "openblas_get_num_threads" in name and "cblas" not in name)
+    offset, _ = functions[exported]
+    monkeypatch.setattr(libraries, "_functions_in_file", lambda _: functions)
+    functions["alias"] = offset, libraries.HIDDEN_FUNCTION
+    assert find(path, "alias") == find(path, exported) > 0
+    assert find(path, "absent") is None
+    functions[exported] = offset + 16, libraries.EXPORTED_FUNCTION
+    assert find(path, "alias") is None

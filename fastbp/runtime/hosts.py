@@ -5,7 +5,6 @@ would have to wait behind them, so the fastest way to those cores is through the
 """
 
 import array
-import contextlib
 import ctypes
 import sys
 import threading
@@ -22,6 +21,7 @@ from threadpoolctl import ThreadpoolController
 
 from fastbp.runtime.compiler import OPTIONS, entry_address, flatten, kernel
 from fastbp.runtime.jobs import MAX_WORDS, do_share
+from fastbp.runtime.libraries import function_address
 from fastbp.runtime.symbols import address
 from fastbp.runtime.threads import MAX_THREADS
 from fastbp.runtime.waiting import THREAD_ID_ADDRESS, c_address
@@ -124,10 +124,10 @@ class _OpenBlas(_Library):
     spin_seconds = 0.2
     is_shared = True
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: Any, gotoblas_pthread: int) -> None:
         super().__init__(library, library.get_num_threads)
         signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
-        self._call = signature(("gotoblas_pthread", library.dynlib))
+        self._call = signature(gotoblas_pthread)
 
     def _visit_all(self, threads: int) -> None:
         self._call(threads, self._entry, self._arguments_address, self._stride)
@@ -210,8 +210,8 @@ def present() -> Iterator[Host]:
         yield _Numba()
     # OpenMP's come first, since their threads are the sooner back asleep.
     for library in sorted(ThreadpoolController().lib_controllers, key=lambda library: library.user_api != "openmp"):
-        with contextlib.suppress(AttributeError):  # it does not export the function
-            if has_openmp and library.user_api == "openmp":
-                yield _OpenMp(library)
-            elif library.internal_api == "openblas" and library.threading_layer == "pthreads":
-                yield _OpenBlas(library)
+        if has_openmp and library.user_api == "openmp" and hasattr(library.dynlib, "GOMP_parallel"):
+            yield _OpenMp(library)
+        is_openblas = library.internal_api == "openblas" and library.threading_layer == "pthreads"
+        if is_openblas and (entry := function_address(library.filepath, "gotoblas_pthread")):  # NumPy's hides it
+            yield _OpenBlas(library, entry)
