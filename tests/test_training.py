@@ -141,7 +141,7 @@ def test_sample_weights_count_as_repeats(rng, data):
 
 def test_metrics_see_a_whole_pass(data):
     history = fit(make_trainer(), *data, validation=data, metrics={"accuracy": "accuracy", "rows": lambda z, y: len(z)})
-    assert list(history) == ["loss", "accuracy", "rows", "val_loss", "val_accuracy", "val_rows"]
+    assert list(history) == ["loss", "accuracy", "rows", "val_loss", "val_accuracy", "val_rows", "lr"]
     assert history["rows"] == history["val_rows"] == [203]
     assert 1 / 3 < history["accuracy"][0] < history["val_accuracy"][0]
 
@@ -181,6 +181,7 @@ def test_the_progress_bar_and_the_plot(data, capsys, tmp_path):
     assert [[line.get_ydata().tolist() for line in panel.lines] for panel in figure.axes] == [
         [history["loss"], history["val_loss"]],
         [history["val_accuracy"]],
+        [history["lr"]],
     ]
     assert (tmp_path / "history.png").read_bytes().startswith(b"\x89PNG")
 
@@ -235,7 +236,7 @@ def test_profile_accounts_for_the_arithmetic_and_leaves_the_trainer_alone(data):
         (lambda t, x, y: t.fit(x, y, validation=(x, y + 1)), "validation: y, row"),
         (lambda t, x, y: t.fit(x, y, validation=0.001), "leaves one of the two sets empty"),
         (lambda t, x, y: t.fit(x, y, early_stopping=2), "pass validation="),
-        (lambda t, x, y: t.fit(x, y, metrics=["auc"]), "a metric must be"),
+        (lambda t, x, y: t.fit(x, y, metrics=["kappa"]), "a metric, unless it is a function .* must be one of"),
         (lambda t, x, y: t.optimizer.step(t.net), "no gradients yet"),
         (lambda t, x, y: setattr(t.optimizer, "lr", -1), "lr must be"),
         (lambda t, x, y: fb.Trainer(t.net, fb.CrossEntropy([1, 2]), fb.SGD()).step(x, y), "3 numbers in weight"),

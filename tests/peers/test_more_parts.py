@@ -27,8 +27,8 @@ def test_any_window_over_a_volume(kernel, stride, padding, dilation, size, kind,
     layer = [
         fb.Conv3d(4, kernel, **sliding),
         fb.ConvTranspose3d(4, kernel, **sliding, output_padding=tuple(step // 2 for step in stride)),
-        fb.MaxPool3d(kernel, stride, small_padding, ceil_mode=seed % 2),
-        fb.AvgPool3d(kernel, stride, small_padding, ceil_mode=seed % 2, count_include_pad=seed % 3 > 0),
+        fb.MaxPool3d(kernel, stride, small_padding, ceil_mode=seed % 2 > 0),
+        fb.AvgPool3d(kernel, stride, small_padding, ceil_mode=seed % 2 > 0, count_include_pad=seed % 3 > 0),
     ][kind]
     try:
         fb.Network([layer], (*size, 2))

@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from fastbp.torch import backend, explain  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore:The .grad attribute", "ignore:`torch.jit.script` is not supported"
+)
 nn, F = torch.nn, torch.nn.functional
 
 

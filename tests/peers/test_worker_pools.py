@@ -30,12 +30,13 @@ def test_a_data_loader_whose_workers_use_fastbp_too(threading_layer):
             from tests.jobs import train
             return train()
 
-        in_workers = lambda: list(DataLoader(range(2), num_workers=2, collate_fn=train_in_worker, timeout=200))
+        forked = {"num_workers": 2, "multiprocessing_context": "fork"}
+        in_workers = lambda: list(DataLoader(range(2), collate_fn=train_in_worker, timeout=200, **forked))
         before = in_workers()
         torch.set_num_threads(3)
         from tests.jobs import X, Y, digest, new_trainer, train
         loaded, direct = new_trainer(), new_trainer()
-        loaded.fit(DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 32, num_workers=2), epochs=2)
+        loaded.fit(DataLoader(TensorDataset(torch.tensor(X), torch.tensor(Y)), 32, **forked), epochs=2)
         direct.fit(X, Y, epochs=2, batch_size=32, shuffle=False)
         print(len({*before, train(), *in_workers()}), digest(loaded.net) == digest(direct.net), torch.get_num_threads())
     """
