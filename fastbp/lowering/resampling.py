@@ -176,10 +176,11 @@ def weights_of(op: Resampling, shape: Shape) -> Sequence[AxisWeights]:
 
 
 def resample(plan: Plan, x: Tensor, weights: Sequence[AxisWeights]) -> Tensor:
-    """One axis at a time, if that saves terms, or lets few channels fill the vectors a whole line at a time."""
+    """One axis at a time, if that saves terms, or lets most of the work go a whole line at a time."""
     along_y, along_x = [Box.identity(1), *weights][-2:]  # a signal is one line
     channels, overlaps = x.channels, along_y.terms >= 2 * max(along_y.size, along_y.out)
-    if along_y.out == along_y.size == 1 or not (overlaps or channels <= LINE):
+    has_few_lines = 4 * min(along_y.size, along_y.out) <= max(along_y.size, along_y.out)
+    if along_y.out == along_y.size == 1 or not (overlaps or has_few_lines or channels <= LINE):
         return _resample(plan, x, along_y, along_x)
 
     def by_lines(image: Tensor, width: int) -> Tensor:
