@@ -1,40 +1,45 @@
-"""Takes a convolutional network past 95% on Fashion-MNIST, with flips, crops and an average of the weights.
+"""Trains a residual network on Fashion-MNIST with flips, crops, cut-out squares and an average of the weights.
 
 It saves a checkpoint after each epoch. Stop it at any time, and run it again to go on.
 """
 
-import time
-
+import numpy as np
 from fashion_data import load
 
 import fastbp as fb
 
-EPOCHS, BATCH = 30, 128
-training, test = load()
+EPOCHS, BATCH = 40, 128
+SQUARE = np.pad(np.ones((12, 12)), 8)[..., None]
+training, (images, labels) = load()
 
 
-def normed(filters):
-    return [fb.Conv2d(filters, 3, padding=1, bias=False), fb.BatchNorm(), fb.ReLU()]
+def convolution(filters, *pool):
+    return [fb.Conv2d(filters, 3, padding=1, bias=False), *pool, fb.BatchNorm(), fb.SiLU()]
 
 
 def stage(filters):
     """Half the size, and then a residual block."""
-    return [*normed(filters), fb.MaxPool2d(2), fb.Residual([*normed(filters), *normed(filters)])]
+    return [*convolution(filters, fb.MaxPool2d(2)), fb.Residual([*convolution(filters), *convolution(filters)])]
 
 
-augmentation = [fb.RandomFlip(axis=2), fb.RandomCrop(2), fb.Rescale(1 / 90, -0.8)]
-head = [fb.GlobalMaxPool(), fb.Dropout(0.2), fb.Dense(10), fb.Rescale(1 / 8)]
-net = fb.Network([*augmentation, *normed(32), *stage(64), *stage(128), *head], (28, 28, 1), seed=0)
+def model(image):
+    image = fb.Sequential([fb.RandomFlip(), fb.RandomCrop(2), fb.Rescale(1 / 90, -0.8)])(image)
+    # In training, one square moves and the other is dropped. In inference, they cancel.
+    square = np.zeros_like(image) + SQUARE
+    hole = fb.RandomCrop(14)(square) - fb.Dropout(1)(square)
+    head = [fb.GlobalMaxPool(), fb.Dropout(0.2), fb.Dense(10), fb.Rescale(1 / 8)]
+    return fb.Sequential([*convolution(32), *stage(64), *stage(192), *head])(image * (1 - hole))
 
+
+net = fb.Network(model, (28, 28, 1), seed=0)
 steps = EPOCHS * -(-len(training[0]) // BATCH)
-schedule = fb.CosineLR(steps, warmup_steps=steps // 10)
-optimizer = fb.SGD(
-    0.1, 0.9, weight_decay=5e-4, nesterov=True, schedule=schedule, groups={"*.bias": {"weight_decay": 0}}
-)
+schedule = fb.CosineLR(steps, warmup_steps=steps // 20, final_factor=0.02)
+groups = {"*.bias": {"weight_decay": 0}}
+optimizer = fb.SGD(0.1, 0.9, weight_decay=5e-4, nesterov=True, schedule=schedule, groups=groups)
 trainer = fb.Trainer(net, fb.CrossEntropy(label_smoothing=0.1), optimizer, ema=0.999)
-
-start = time.perf_counter()
 trainer.fit(*training, epochs=EPOCHS, batch_size=BATCH, checkpoint="fashion.safetensors")
-print(f"trained for {time.perf_counter() - start:.0f} s")
-for name, model in {"last weights": net, "averaged weights": trainer.averaged}.items():
-    print(f"{name}: test accuracy {(model.predict(test[0]).argmax(axis=1) == test[1]).mean():.4f}")
+
+logits = {"last weights": net.predict(images), "averaged weights": trainer.averaged.predict(images)}
+logits["those, with mirror images"] = logits["averaged weights"] + trainer.averaged.predict(images[:, :, ::-1])
+for name, outputs in logits.items():
+    print(f"{name}: test accuracy {(outputs.argmax(axis=1) == labels).mean():.4f}")
