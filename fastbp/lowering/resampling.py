@@ -38,11 +38,15 @@ class AxisWeights:
         inputs = np.arange(self.size)
         return self.out, np.searchsorted(self.stops, inputs, "right"), np.searchsorted(self.starts, inputs, "right")
 
-    def matrix(self) -> np.ndarray:
-        """For exporters, of one that is banded."""
-        mixing, inputs = self.for_kernel(np.dtype(np.float64)), np.arange(self.size)
-        entries = mixing.scales[:, None] * mixing.weights.take(mixing.shifts[:, None] + inputs, mode="clip")
-        return np.where((self.starts[:, None] <= inputs) & (inputs < self.stops[:, None]), entries, 0)
+    def windows(self) -> tuple[np.ndarray, np.ndarray]:
+        """For exporters, of one that is banded: each row's columns and their entries.
+
+        Short rows repeat their last column with an entry of 0, so that no NaN comes in from outside a window.
+        """
+        mixing, last = self.for_kernel(np.dtype(np.float64)), self.stops[:, None] - 1
+        columns = self.starts[:, None] + np.arange(max(self.stops - self.starts))
+        entries = mixing.scales[:, None] * mixing.weights.take(mixing.shifts[:, None] + columns, mode="clip")
+        return np.minimum(columns, last), np.where(columns <= last, entries, 0)
 
     def _mixing(self, shifts: np.ndarray, weights: np.ndarray, scales: np.ndarray, dtype: np.dtype) -> Mixing:
         return Mixing(self.size, self.out, self.starts, self.stops, shifts, weights.astype(dtype), scales.astype(dtype))

@@ -187,15 +187,20 @@ class Nodes:
     def _(self, op: norms.NormaliseGroups, x: Value, gamma: Value, beta: Value) -> str:
         image = self._first(x)
         plain = np.ones(op.groups), np.zeros(op.groups)
-        units = self.add(
-            "InstanceNormalization", self.add("Reshape", image, [0, op.groups, -1]), *plain, epsilon=op.eps
-        )
+        groups = self.add("Reshape", image, [0, op.groups, -1])
+        # Distances from the first element keep their digits, where the runtime's own mean of a flat image would not.
+        distances = self.add("Sub", groups, self.add("Gather", groups, [0], axis=2))
+        units = self.add("InstanceNormalization", distances, *plain, epsilon=op.eps)
         units = self._last(self.add("Reshape", units, self.add("Shape", image)), x)
         return self.add("Add", self.add("Mul", units, gamma), beta)
 
     @_convert.register
     def _(self, op: LookUp, table: Value, ids: Value) -> str:
-        return self.add("Gather", table, self.add("Cast", ids, to=onnx.TensorProto.INT64))
+        """Gather would count a negative id from the end, so bad ids go past the end, where it fails."""
+        exact = self.add("Cast", ids, to=onnx.TensorProto.DOUBLE)
+        whole = self.add("Cast", ids, to=onnx.TensorProto.INT64)
+        is_id = self.add("Equal", exact, self.add("Abs", self.add("Floor", exact)))
+        return self.add("Gather", table, self.add("Where", is_id, whole, np.array(table.shape[0])))
 
     @_convert.register
     def _(self, op: windows.Extend, x: Value) -> str:
@@ -212,11 +217,12 @@ class Nodes:
 
     def _refitted(self, y: str, axis: int, rank: int, size: int | None, op: windows.Refit) -> str:
         if size:
-            matrix = weights_of(op, (size, 1))[0].matrix()
+            inputs, weights = weights_of(op, (size, 1))[0].windows()
             if op.method == "nearest":
-                return self.add("Gather", y, matrix.argmax(axis=1), axis=axis)
-            last = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis]
-            return self.add("Transpose", self.add("MatMul", self.add("Transpose", y, perm=last), matrix.T), perm=last)
+                return self.add("Gather", y, inputs[:, 0], axis=axis)
+            weights = weights.reshape(*weights.shape, *[1] * (rank - 1 - axis))
+            terms = self.add("Mul", self.add("Gather", y, inputs, axis=axis), weights)
+            return self.add("ReduceSum", terms, [axis + 1], keepdims=0)
         if op.method == "average":
             if op.sizes != (1,):
                 raise ValueError("its windows depend on the input's size, so that must be fixed")

@@ -203,3 +203,25 @@ def test_groups_and_the_weight_average(rng):
             for name, array in ours.state_dict().items():
                 agree(array.T, theirs.state_dict()[name], floor=1e-3)
         assert_close(trainer.averaged.predict(x), trainer.averaged.copy().predict(x))
+
+
+@pytest.mark.parametrize("bad", [-1, 1.5, 4])
+def test_onnx_refuses_the_ids_that_predict_refuses(tmp_path, bad):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    net = fb.Network(lambda table: fb.Embedding(4, 2)(table[:, 0]) + table[:, 1:], 3)
+    fb.onnx.export(net, tmp_path / "model")
+    session, x = onnxruntime.InferenceSession(tmp_path / "model"), np.array([[3, 1, 2], [0, 1, 2]], np.float32)
+    np.testing.assert_allclose(session.run(None, {"input": x})[0], net.predict(x))
+    x[1, 0] = bad
+    with pytest.raises(Exception, match="out of data bounds"):
+        session.run(None, {"input": x})
+
+
+@pytest.mark.parametrize("layer", [fb.Resize(80, "bilinear"), fb.AdaptiveAvgPool(5), fb.GroupNorm(2)], ids=str)
+def test_onnx_on_a_flat_image_and_beside_a_nan(tmp_path, layer):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    net, x = fb.Network([layer], (64, 64, 4)), np.full((1, 64, 64, 4), 255.1, np.float32)
+    x[0, 0, 0, 0] = np.nan
+    fb.onnx.export(net, tmp_path / "model")
+    (y,) = onnxruntime.InferenceSession(tmp_path / "model").run(None, {"input": x})
+    np.testing.assert_allclose(y, net.predict(x), 1e-5, 1e-5)
