@@ -83,6 +83,50 @@ def test_the_checkpoint_of_another_job_is_left_alone(tmp_path, change, part):
     assert path.read_bytes() == content
 
 
+@pytest.mark.parametrize("epochs", [2, 5])
+def test_a_checkpoint_of_other_data_is_refused(tmp_path, epochs):
+    fit(new_trainer(), 2, checkpoint=tmp_path / "run")
+    with pytest.raises(ValueError, match="checkpoint's data differs"):
+        new_trainer().fit(X[1:], Y[1:], epochs, checkpoint=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("change", "part"),
+    [
+        (lambda trainer: setattr(trainer.optimizer, "lr", 1), "learning rate"),
+        (lambda trainer: setattr(trainer.optimizer, "weight_decay", 0.7), "optimizer"),
+        (lambda trainer: trainer.net.freeze(0), "set of frozen layers"),
+    ],
+)
+def test_new_settings_need_epochs_to_apply_to(tmp_path, change, part):
+    fit(new_trainer(), 2, checkpoint=tmp_path / "run")
+    change(trainer := new_trainer())
+    with pytest.raises(ValueError, match=f"checkpoint's {part} differs"):
+        fit(trainer, 2, checkpoint=tmp_path / "run")
+    assert len(fit(trainer, 3, checkpoint=tmp_path / "run")["loss"]) == 3
+
+
+def test_a_stage_that_would_train_nothing_is_refused(tmp_path):
+    fit(trainer := new_trainer(), 2)
+    with pytest.raises(ValueError, match="pass epochs=4"):
+        fit(trainer, 2, checkpoint=tmp_path / "run")
+
+
+def test_a_checkpoint_loads_as_the_network_that_fit_left(tmp_path, capsys):
+    trainer, path = new_trainer(), tmp_path / "run"
+    history = trainer.fit(X, Y, 30, validation=(X, (Y + 1) % 3), early_stopping=2, checkpoint=path)
+    assert history.best_epoch < trainer.epochs - 1
+    assert_same_state(fb.load(path).state_dict(), trainer.net.state_dict())
+    longer = new_trainer().fit(X, Y, 31, checkpoint=path)
+    assert f"run: epoch {trainer.epochs} is done" in capsys.readouterr().err
+    assert {len(values) for values in longer.values()} == {31}
+
+
+def test_a_regressions_metric_is_refused_on_logits():
+    with pytest.raises(ValueError, match="mae is for regression"):
+        new_trainer().evaluate(X, Y, metrics=["mae"])
+
+
 def through_a_file(trainer, folder):
     trainer.save(folder / "trainer")
     return fb.Trainer.load(folder / "trainer")
@@ -173,3 +217,20 @@ def test_weights_from_a_function_load_without_it(tmp_path):
 def test_a_channel_count_from_pytorch_is_refused():
     with pytest.raises(ValueError, match=r"write GroupNorm\(8\)"):
         fb.GroupNorm(8, 64)
+
+
+def test_an_optimizer_takes_its_own_state_while_its_only_momentum_is_frozen():
+    net, optimizer = fb.Network([fb.Dense(2), fb.Dense(3)], 5), fb.SGD(groups={"0.*": {"momentum": 0.9}})
+    net.freeze(0)
+    fb.Trainer(net, fb.CrossEntropy(), optimizer).step(X, Y)
+    optimizer.load_state_dict(net, state := optimizer.state_dict(net))
+    assert_same_state(optimizer.state_dict(net), state)
+
+
+def test_the_order_of_a_sum_of_losses_does_not_change_its_mean_over_batches(rng):
+    net, z, y = fb.Network([fb.Scale()], (4, 2), np.float64), rng.normal(size=(8, 4, 2)), rng.integers(2, size=(8, 4))
+    y[:4, 1:] = -100
+    batches = [(z[:4], y[:4]), (z[4:], y[4:])]
+    for loss in (fb.CrossEntropy() + fb.Dice(), fb.Dice() + fb.CrossEntropy()):
+        expected = np.average([loss(*batch)[0] for batch in batches], weights=[4, 16])
+        assert fb.Trainer(net, loss, fb.SGD()).evaluate(batches)["loss"] == pytest.approx(expected)

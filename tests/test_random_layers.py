@@ -35,7 +35,7 @@ def test_flips_and_crops_of_bytes_are_all_equally_likely():
 
 
 def test_a_crop_may_leave_nothing():
-    y = fb.Network([fb.RandomCrop(9)], (2, 1), seed=0).forward(np.ones((400, 2, 1)))
+    y = fb.Network([fb.RandomCrop(8)], (2, 1), seed=0).forward(np.ones((400, 2, 1)))
     assert set(y.sum((1, 2)).tolist()) == {0, 1, 2}
 
 
@@ -63,3 +63,8 @@ def test_training_refuses_to_move_pixels_away_from_their_targets(moving, rest):
 def test_only_positions_are_flipped(axis):
     with pytest.raises(ValueError, match="axis must lie between"):
         fb.Network([fb.RandomFlip(axis)], (4, 4, 3))
+
+
+def test_a_crops_size_from_torchvision_is_refused():
+    with pytest.raises(ValueError, match=r"write RandomCrop\(4\)"):
+        fb.Network([fb.RandomCrop(28)], (32, 32, 3))

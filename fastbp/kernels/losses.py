@@ -218,10 +218,11 @@ def _(totals: Pointer, stride: int, parts: Index, weighting: Weighting, result: 
 
 @kernel
 def add_losses(results: Pointer, factors: Pointer, count: int, result: Pointer, fault: Fault) -> None:
-    """result = (Σ factor·mean, the first's total weight), from the results of several losses."""
-    result[0], result[1] = 0.0, results[1]
+    """result = (Σ factor·mean, the largest total weight), from the results of several losses."""
+    result[0] = result[1] = 0.0
     for number in range(count):
         result[0] += factors[number] * results[2 * number]
+        result[1] = max(result[1], results[2 * number + 1])
     if not math.isfinite(result[0]):
         report_fault(fault)
 

@@ -10,6 +10,8 @@ from fastbp.graph.symbolic import Symbolic, emit
 from fastbp.layers.base import Layer, Scope, check_positions
 from fastbp.support.checks import per_axis, real_number, whole_number
 
+SMALL_PADDING = 8  # which nobody means as the size of a crop
+
 
 @dataclass(frozen=True)
 class Dropout(Layer):
@@ -78,5 +80,11 @@ class RandomCrop(Layer):
     def apply(self, x: Symbolic, scope: Scope) -> Symbolic:
         check_positions(x)
         for axis, reach in enumerate(per_axis(self.padding, "padding", x.ndim - 2, least=0)):
+            size = x.value.shape[axis]
+            if size and reach > max(size / 2, SMALL_PADDING):
+                raise ValueError(
+                    f"a padding of {reach} would crop most of {size} cells away. RandomCrop keeps the size, and takes"
+                    " only the padding: for torchvision's RandomCrop(32, padding=4), write RandomCrop(4)"
+                )
             x = emit(Jitter(axis, reach=reach), x)
         return x

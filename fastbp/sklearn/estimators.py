@@ -118,6 +118,8 @@ class MLPRegressor(RegressorMixin, BaseMLP, _LossFirst):
     @available_if(_is_stochastic)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch on this data."""
+        if self.scale_targets and not hasattr(self, "coefs_") and np.shape(y)[:1] == (1,):
+            raise ValueError("scale_targets takes the targets' spread from the first call, which needs several rows")
         return self._fit(X, y, sample_weight, None, incremental=True)
 
     def _targets(self, y: Any, reset: bool, incremental: bool) -> np.ndarray:

@@ -57,9 +57,12 @@ def _sums(saved: Any) -> Sums:
 
 def job_checksum(net: Network, examples: Examples, batch_size: int) -> int:
     """Changes with the weights, the examples, their order and the batch size."""
+    return zlib.crc32(repr((net.engine.arrays.checksum(), fingerprint(examples), batch_size)).encode())
+
+
+def fingerprint(examples: Examples) -> list[list[int]]:
     order = None if examples.order is None else Rows(examples.order, "order")
-    arrays = [_sampled(rows) for rows in (*examples.arrays, *examples.weights, order) if rows]
-    return zlib.crc32(repr((net.engine.arrays.checksum(), arrays, batch_size)).encode())
+    return [_sampled(rows) for rows in (*examples.arrays, *examples.weights, order) if rows]
 
 
 def _sampled(rows: Rows) -> list[int]:

@@ -1,6 +1,7 @@
 """The loop over epochs, which may be cut short anywhere and loses nothing."""
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -56,16 +57,23 @@ class Fit:
     checkpoint: Checkpoint | None
     _best_state: dict[str, np.ndarray] | None = None
     _has_stalled: bool = False
+    _dropped_measures: tuple[str, ...] = ()  # that only the epochs before the checkpoint have
     _first_index: int = 0  # in the history, of this call's first epoch
 
     def go_on_from(self, resumed: Resumed) -> None:
-        """With a checkpoint, `epochs` was the total. A measure that the earlier epochs lack is NaN there."""
+        """With a checkpoint, `epochs` was the total. A measure is NaN in the epochs that lack it."""
         if resumed.history:
             self._first_index = done = len(resumed.history.get("loss", ()))
+            self._dropped_measures = tuple(
+                name for name in resumed.history if name.startswith("val_") and name not in self.history
+            )
             self.history.update({name: [math.nan] * done for name in self.history} | resumed.history)
             if self.stopping and resumed.best_state:
                 self.history.best_epoch, self._best_state = resumed.history.best_epoch, resumed.best_state
         self.epochs = 0 if resumed.is_over else max(0, self.epochs - self.trainer.epochs)
+        if resumed.history and self.checkpoint and self.shows_progress:
+            news = f"{self.checkpoint.path.name}: epoch {self.trainer.epochs} is done, with {self.epochs} to go"
+            ProgressBar.write(news, sys.stderr)
 
     def run(self) -> None:
         trainer = self.trainer
@@ -176,7 +184,7 @@ class Fit:
         plateau_before = dict(vars(plateau)) if plateau else {}
 
         def record() -> None:
-            for name, value in results.items():
+            for name, value in (dict.fromkeys(self._dropped_measures, math.nan) | results).items():
                 history[name][index:] = [value]
             if plateau:
                 vars(plateau).update(plateau_before)

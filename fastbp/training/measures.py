@@ -80,7 +80,7 @@ def _macro(counts: np.ndarray, numerators: np.ndarray, denominators: np.ndarray)
 def _add_top(sums: np.ndarray | None, rows: Scored) -> np.ndarray:
     """Among equal outputs, the later class ranks higher."""
     if rows.has_separate_classes:
-        raise ValueError("it needs classes that exclude one another")
+        raise ValueError("top5 needs classes that exclude one another")
     labels = rows.labels[:, None]
     own, is_later = np.take_along_axis(rows.outputs, labels, 1), np.arange(rows.outputs.shape[1]) > labels
     ranks = ((rows.outputs > own) | ((rows.outputs == own) & is_later)).sum(axis=1, keepdims=True)

@@ -71,6 +71,9 @@ def head_metrics(objective: Objective, metrics: Metrics) -> HeadMetrics:
         ]
     if len(heads[0].outputs) > 1 and (names := [metric for metric in found[0].values() if not callable(metric)]):
         raise ValueError(f"{names[0]} needs a loss on one output: for a loss on several, pass a function as the metric")
+    for head, own in zip(heads, found, strict=True):
+        if head.loss.takes_logits and (misfits := [each for each in own.values() if not _applies(each, head.loss)]):
+            raise ValueError(f"{misfits[0]} is for regression: under {head.loss!r}, it would be measured on logits")
     return found
 
 

@@ -141,13 +141,18 @@ class Optimizer(Component):
         Those are "steps" and, for each parameter, "updates/<name>" and moments such as "mean/<name>".
         """
         with net.engine.lock:
-            return self.state(net).to_arrays(net.engine.arrays)
+            state = self.state(net)
+            for name in self._moment_names(net) if state.steps else ():
+                state.moment(name)  # also those that only frozen parameters would use
+            return state.to_arrays(net.engine.arrays)
 
     def load_state_dict(self, net: Network, state: Mapping[str, ArrayLike]) -> None:
         """Replaces all that it remembers about this network, or raises an error and changes nothing."""
         with net.engine.lock:
-            own = {name for rule in self._rules(net).values() for name in rule.moments if name}
-            self.state(net).load_arrays(net.engine.arrays, state, own)
+            self.state(net).load_arrays(net.engine.arrays, state, self._moment_names(net))
+
+    def _moment_names(self, net: Network) -> list[str]:
+        return sorted({name for rule in self._rules(net).values() for name in rule.moments if name})
 
     def prepare(self, net: Network, names: tuple[str, ...], steps: int) -> tuple[Any, array.array]:
         """For the coming steps on these parameters: what identifies their plan, and the `rates` of each."""

@@ -152,7 +152,7 @@ class Trainer(Pickled):
         stopping = _stopping_rule(early_stopping, history)
         _check_function(callback, "callback must be a function (trainer, history)")
         _check_function(on_step, "on_step must be a function (trainer, loss)")
-        saver = None if checkpoint is None else Checkpoint(checkpoint, self, epochs)
+        saver = None if checkpoint is None else Checkpoint(checkpoint, self, data, epochs)
         resumed = saver and saver.resume()  # before the split, which follows from the random state
         if isinstance(validation, numbers.Real):
             if not isinstance(data, Examples):

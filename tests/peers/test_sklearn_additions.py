@@ -78,3 +78,8 @@ def test_adamw_shrinks_the_weights_and_not_the_biases():
     free, shrunk = (MLPRegressor(solver="adamw", alpha=a, max_iter=1, random_state=0).fit(X, y) for a in (0, 100))
     assert_close(shrunk.coefs_[0], 0.9 * free.coefs_[0])
     assert_close(shrunk.intercepts_[0], free.intercepts_[0])
+
+
+def test_one_row_cannot_set_the_targets_scale():
+    with pytest.raises(ValueError, match="needs several rows"):
+        MLPRegressor(scale_targets=True).partial_fit([[1.0]], [1e4])
