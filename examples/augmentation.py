@@ -8,7 +8,7 @@ from fashion_data import load
 
 import fastbp as fb
 
-EPOCHS, BATCH = 40, 128
+EPOCHS, BATCH = 50, 128
 SQUARE = np.pad(np.ones((12, 12)), 8)[..., None]
 training, (images, labels) = load()
 
