@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all test-widths test-sweep lint benchmarks
+.PHONY: demo test test-peers test-all test-widths test-sweep lint benchmarks
 
 demo: $(VENV)/.sklearn
 	$(BIN)/python examples/digits.py
@@ -10,8 +10,10 @@ demo: $(VENV)/.sklearn
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --ignore tests/peers
 
-test-all: $(VENV)/.dev $(VENV)/.peers
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+test-peers: $(VENV)/.dev $(VENV)/.peers
+	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/peers
+
+test-all: test test-peers
 
 # Thousands of random networks against PyTorch, and every pair of batch size and thread count up to 128.
 test-sweep: $(VENV)/.dev $(VENV)/.peers

@@ -39,6 +39,9 @@ class BatchNorm(_Norm):
     """(…, C): each channel standardised over the batch and all other axes, then scaled and shifted.
 
     The running statistics stand in for the batch's in inference, while the layer is frozen, and for a single row.
+
+    `eps` is added to the variance. Each batch counts `momentum` in the running statistics. Unless `affine`, there is no
+    weight and bias of (C,).
     """
 
     eps: float = 1e-5
@@ -61,7 +64,10 @@ class BatchNorm(_Norm):
 
 @dataclass(frozen=True)
 class LayerNorm(_Norm):
-    """(…, C): each row standardised along the last axis, then scaled and shifted."""
+    """(…, C): each row standardised along the last axis, then scaled and shifted.
+
+    `eps` is added to the variance. Unless `elementwise_affine`, there is no weight and bias of (C,).
+    """
 
     eps: float = 1e-5
     elementwise_affine: bool = True

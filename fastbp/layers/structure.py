@@ -50,7 +50,10 @@ class Flatten(Layer):
 
 @dataclass(frozen=True)
 class Reshape(Flatten):
-    """Gives each sample this shape, in which one size may be −1."""
+    """Gives each sample this shape, in which one size may be −1.
+
+    With `channels_first`, elements go where PyTorch would put them, with the channels first on both sides.
+    """
 
     shape: Sequence[int]
 

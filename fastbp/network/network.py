@@ -123,15 +123,21 @@ class Network(Pickled):
         self._change(fuses=flag(value, "fuses"))
 
     def predict(self, x: Any) -> Any:
-        """Outputs in inference mode, for any number of rows."""
+        """Outputs of (n, *output_shape) in inference mode, for x of (n, *input_shape) with any n."""
         return self._predictor.predict(x)
 
     def forward(self, x: Any, training: bool = True) -> Any:
-        """Outputs in training mode, or else in inference mode, keeping what `backward` needs."""
+        """Outputs in training mode, or else in inference mode, keeping what `backward` needs.
+
+        x is (n, *input_shape), and the result (n, *output_shape).
+        """
         return self._acting()._tape.forward(x, flag(training, "training"))
 
     def backward(self, grad_output: Any, input_gradient: bool = True) -> Any:
-        """Replaces the parameters' gradients with those of the last `forward`. Returns the input's, if wanted."""
+        """Replaces the parameters' gradients with those of the last `forward`. Returns the input's, if wanted.
+
+        `grad_output` has the shape of that pass's outputs. Without `input_gradient`, the result is None.
+        """
         return self._acting()._tape.backward(grad_output, input_gradient)
 
     def vjp(self, x: Any, training: bool = True) -> tuple[Any, Callable[[Any], Any]]:

@@ -85,7 +85,10 @@ def dense(a: ArrayLike, w: ArrayLike, b: ArrayLike | None = None, *, out: np.nda
 
 
 def dense_backward(delta: ArrayLike, a: ArrayLike, w: ArrayLike) -> Gradients:
-    """(∂a, ∂W, ∂b) = (δ·Wᵀ, aᵀ·δ, the column sums of δ)"""
+    """(∂a, ∂W, ∂b) = (δ·Wᵀ, aᵀ·δ, the column sums of δ)
+
+    `delta` is (…, out), a is (…, in) and w is (in, out).
+    """
     a, delta, w = operands("a delta w", a, delta, w)
     return _backward(_dense_layer, a.dtype, delta.shape, a.shape, w.shape).results((a, w, delta))
 
@@ -103,7 +106,12 @@ def conv2d(
     precision: str = "full",
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """y = φ(x)·F + b"""
+    """y = φ(x)·F + b
+
+    x is (N, H, W, in), w is (kh, kw, in / groups, out), b is (out,) or None, and y is (N, OH, OW, out). With
+    `channels_first`, images and filters are laid out as in PyTorch. `stride`, `padding`, `dilation` and `groups` are as
+    in `Conv2d`, and `precision` as in `Network`. `out` takes the result.
+    """
     x, w, *bias = inputs = operands("x w", x, w) if b is None else operands("x w b", x, w, b)
     form = x.shape, w.shape, channels_first, precision, groups, stride, padding, dilation
     return _forward(_convolution_layer, x.dtype, bias[0].shape if bias else None, *form).result(inputs, out)
@@ -121,7 +129,10 @@ def conv2d_backward(
     channels_first: bool = False,
     precision: str = "full",
 ) -> Gradients:
-    """(∂x, ∂F, ∂b) = (col2im(δ·Fᵀ), φ(x)ᵀ·δ, the column sums of δ)"""
+    """(∂x, ∂F, ∂b) = (col2im(δ·Fᵀ), φ(x)ᵀ·δ, the column sums of δ)
+
+    `delta` has the shape of y. The other arguments are those of `conv2d`.
+    """
     x, delta, w = operands("x delta w", x, delta, w)
     form = x.shape, w.shape, channels_first, precision, groups, stride, padding, dilation
     return _backward(_convolution_layer, x.dtype, delta.shape, *form).results((x, w, delta))

@@ -60,7 +60,11 @@ def max_pool2d(
     channels_first: bool = False,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The largest value in each window. The stride defaults to the kernel's size."""
+    """The largest value in each window. The stride defaults to the kernel's size.
+
+    x is (N, H, W, C) or, with `channels_first`, (N, C, H, W). The other arguments are those of `MaxPool2d`, and `out`
+    takes the result.
+    """
     (x,) = inputs = operands("x", x)
     form = x.shape, channels_first, kernel_size, stride, padding, dilation, ceil_mode
     return _forward(x.dtype, *form).result(inputs, out)
@@ -78,7 +82,10 @@ def max_pool2d_backward(
     channels_first: bool = False,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """∂x: each δ goes to the largest element of its window, the first of equals."""
+    """∂x: each δ goes to the largest element of its window, the first of equals.
+
+    `delta` has the shape of the pool's result. The other arguments are those of `max_pool2d`.
+    """
     x, delta = inputs = operands("x delta", x, delta)
     form = x.shape, channels_first, kernel_size, stride, padding, dilation, ceil_mode
     return _backward(x.dtype, delta.shape, *form).result(inputs, out)

@@ -82,7 +82,11 @@ def im2row(
     channels_first: bool = False,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """φ(x), of (N·OH·OW, kh·kw·C): a row for each output position, a column for each kernel offset and channel."""
+    """φ(x), of (N·OH·OW, kh·kw·C): a row for each output position, a column for each kernel offset and channel.
+
+    x is (N, H, W, C). `kernel_size`, `stride`, `padding` and `dilation` are as in `Conv2d`. With `channels_first`, x is
+    (N, C, H, W) and the columns are ordered (C, kh, kw). `out` takes the result.
+    """
     (x,) = inputs = operands("x", x)
     return _im2row(x.dtype, x.shape, channels_first, kernel_size, stride, padding, dilation).result(inputs, out)
 
@@ -98,7 +102,10 @@ def col2im(
     channels_first: bool = False,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The adjoint of `im2row`: adds each entry of `rows` to the element of x that it was copied from."""
+    """The adjoint of `im2row`: adds each entry of `rows` to the element of x that it was copied from.
+
+    The result has `x_shape`. The other arguments are those of `im2row`.
+    """
     (rows,) = inputs = operands("rows", rows)
     operation = _col2im(rows.dtype, rows.shape, x_shape, channels_first, kernel_size, stride, padding, dilation)
     return operation.result(inputs, out)
@@ -114,7 +121,10 @@ def im2row_indices(
     channels_first: bool = False,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The matrix M in compact form: the flat index in x that each entry of φ(x) copies, or −1 in the padding."""
+    """The matrix M in compact form: the flat index in x that each entry of φ(x) copies, or −1 in the padding.
+
+    It takes the arguments of `im2row`, with `x_shape` in place of x.
+    """
     sizes = kernel_size, stride, padding, dilation
     patches, index = _Patches(x_shape, channels_first, *sizes), np.dtype(np.int64)
     out = np.empty(patches.shape, index) if out is None else checked_output(out, patches.shape, index)
@@ -141,7 +151,10 @@ def _bias_grad(dtype: np.dtype, shape: Shape, channels_first: bool) -> Prepared:
 
 
 def bias_grad(delta: ArrayLike, channels_first: bool = False, *, out: np.ndarray | None = None) -> np.ndarray:
-    """The sums of δ over every axis but the channels'. They are accurate in float32 over any number of rows."""
+    """The sums of δ over every axis but the channels'. They are accurate in float32 over any number of rows.
+
+    `delta` is (…, C) or, with `channels_first`, (N, C, …). The result is (C,), in `out` if that is given.
+    """
     (delta,) = inputs = operands("delta", delta)
     return _bias_grad(delta.dtype, delta.shape, channels_first).result(inputs, out)
 

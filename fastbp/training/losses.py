@@ -127,7 +127,10 @@ class ElementwiseLoss(KernelLoss):
 
 @dataclass(frozen=True)
 class BinaryCrossEntropy(ElementwiseLoss):
-    """−pos_weight·y·log σ(z) − (1 − y)·log(1 − σ(z)), on logits. The weights are one number, or one an output."""
+    """−pos_weight·y·log σ(z) − (1 − y)·log(1 − σ(z)), on logits. The weights are one number, or one an output.
+
+    Targets are from 0 to 1, in the logits' shape. `label_smoothing` moves them that share of the way to ½.
+    """
 
     weight: Sequence[float] | float = 1.0
     pos_weight: Sequence[float] | float = 1.0
@@ -154,7 +157,10 @@ class BinaryCrossEntropy(ElementwiseLoss):
 
 @dataclass(frozen=True)
 class MSE(ElementwiseLoss):
-    """(z − y)²"""
+    """(z − y)²
+
+    The loss is the mean over all outputs z. The targets y have their shape, but may leave out a last axis of 1.
+    """
 
     def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
         return self.add_criterion(plan, operands, losses.SQUARED)
@@ -162,7 +168,10 @@ class MSE(ElementwiseLoss):
 
 @dataclass(frozen=True)
 class MAE(ElementwiseLoss):
-    """|z − y|"""
+    """|z − y|
+
+    The loss is the mean over all outputs z. The targets y have their shape, but may leave out a last axis of 1.
+    """
 
     def add_calls(self, plan: Plan, operands: Operands) -> tuple[Block, losses.Weighting]:
         return self.add_criterion(plan, operands, losses.ABSOLUTE)
@@ -170,7 +179,10 @@ class MAE(ElementwiseLoss):
 
 @dataclass(frozen=True)
 class Huber(ElementwiseLoss):
-    """(z − y)² / 2 within `delta` of the target, and linear beyond."""
+    """(z − y)² / 2 within `delta` of the target, and linear beyond.
+
+    The loss is the mean over all outputs z. The targets y have their shape, but may leave out a last axis of 1.
+    """
 
     delta: float = 1.0
 

@@ -271,7 +271,11 @@ class Optimizer(Component):
 
 @dataclass(eq=False)
 class SGD(Optimizer):
-    """Gradient descent, with plain or Nesterov momentum."""
+    """Gradient descent: v = momentum·v + (1 − dampening)·g, and w −= lr·v, or lr·(g + momentum·v) with `nesterov`.
+
+    g is the gradient plus weight_decay·w. `clip_norm` limits the gradients' global norm, `schedule(step)` is a factor
+    on `lr`, and `groups` gives other settings to parameters by name, as in {"*.bias": {"weight_decay": 0}}.
+    """
 
     momentum: float = 0.0
     dampening: float = 0.0
@@ -290,7 +294,11 @@ class SGD(Optimizer):
 
 @dataclass(eq=False)
 class Adam(Optimizer):
-    """Adam. Its weight decay is added to the gradient."""
+    """w −= lr·m / (√v + eps), where m and v are unbiased running means of g and g², which decay by `betas`.
+
+    g is the gradient plus weight_decay·w. `clip_norm` limits the gradients' global norm, `schedule(step)` is a factor
+    on `lr`, and `groups` gives other settings to parameters by name, as in {"*.bias": {"weight_decay": 0}}.
+    """
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -305,7 +313,7 @@ class Adam(Optimizer):
 
 @dataclass(eq=False)
 class AdamW(Adam):
-    """Adam whose weight decay shrinks the weights directly."""
+    """`Adam`, with the same arguments, except that the decay acts directly: w −= lr·weight_decay·w."""
 
     weight_decay: float = 1e-2
 
@@ -315,7 +323,12 @@ class AdamW(Adam):
 
 @dataclass(eq=False)
 class RMSprop(Optimizer):
-    """Divides the gradient by the root of its running mean square."""
+    """w −= lr·g / (√v + eps), where v is a running mean of g², which decays by `alpha`.
+
+    If `centered`, v is the variance. With `momentum`, steps add up as in `SGD`. g is the gradient plus weight_decay·w.
+    `clip_norm` limits the gradients' global norm, `schedule(step)` is a factor on `lr`, and `groups` gives other
+    settings to parameters by name, as in {"*.bias": {"weight_decay": 0}}.
+    """
 
     lr: float = 1e-2
     alpha: float = 0.99

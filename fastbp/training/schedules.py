@@ -62,7 +62,10 @@ class CosineLR(Component):
 
 @dataclass(frozen=True)
 class OneCycleLR(Component):
-    """Rises from lr / div_factor to the optimizer's lr, then falls to a further `final_div_factor` below the start."""
+    """Rises from lr / div_factor to the optimizer's lr, then falls to a further `final_div_factor` below the start.
+
+    The cycle takes `total_steps`, of which the rise takes the share `pct_start`.
+    """
 
     total_steps: int
     pct_start: float = 0.3
@@ -87,6 +90,8 @@ class ReduceLROnPlateau(Component):
     """Multiplies the rate by `factor` when the loss has not fallen by a share `threshold` for over `patience` epochs.
 
     `fit` shows it the validation loss, or else the training loss. In a loop of your own, call `observe`.
+
+    The factor never falls below `min_factor`. The other arguments are its state.
     """
 
     factor: float = 0.1

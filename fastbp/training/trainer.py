@@ -96,11 +96,18 @@ class Trainer(Pickled):
         return self.training_steps.taken
 
     def step(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """One update. Returns the mean loss before it."""
+        """One update. Returns the mean loss before it.
+
+        x is (n, *input_shape) and y is what the loss takes, or either is a dict or tuple of such arrays.
+        `sample_weight` has an entry for each sample, or for each pixel.
+        """
         return self.training_steps.step(x, y, sample_weight)
 
     def evaluate(self, x: Any, y: Any = None, sample_weight: Any = None, metrics: Metrics = ()) -> dict[str, float]:
-        """The loss in inference mode, the accuracy under a classification loss, and any other metrics."""
+        """The loss in inference mode, the accuracy under a classification loss, and any other metrics.
+
+        The data are as in `step`, of any length, or an iterable of batches. `metrics` are as in `fit`.
+        """
         data = dataset(self.net, self._objective, x, y, sample_weight)
         return self._evaluate(data, head_metrics(self._objective, metrics))
 
@@ -128,6 +135,9 @@ class Trainer(Pickled):
     ) -> History:
         """Trains for `epochs` more, on arrays or, without `y`, on an iterable of (x, y) batches.
 
+        x, y and `sample_weight` are as in `step`. Arrays go in batches of `batch_size`, in a new order each epoch if
+        `shuffle`. `progress` shows a bar.
+        `metrics` are functions `(output, y)`, or names: "accuracy", "top5", "f1", "iou", "auc", "mae", "rmse", "r2".
         `validation` is (x, y), an iterable of batches, or a fraction of the rows, which is the same in every call.
         `early_stopping` is a patience or an `EarlyStopping`; the best epoch's weights are restored at the end.
         `callback(trainer, history)` runs after each epoch, and stops the training by returning True.
