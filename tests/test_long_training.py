@@ -2,12 +2,13 @@
 
 import copy
 import pickle
+import shutil
 
 import numpy as np
 import pytest
 
 import fastbp as fb
-from tests.helpers import assert_close, assert_same_state, own_names_in_pickle
+from tests.helpers import ROOT, assert_close, assert_same_state, own_names_in_pickle
 
 X = np.random.default_rng(0).standard_normal((60, 5))
 Y = X[:, :3].argmax(1)
@@ -234,3 +235,29 @@ def test_the_order_of_a_sum_of_losses_does_not_change_its_mean_over_batches(rng)
     for loss in (fb.CrossEntropy() + fb.Dice(), fb.Dice() + fb.CrossEntropy()):
         expected = np.average([loss(*batch)[0] for batch in batches], weights=[4, 16])
         assert fb.Trainer(net, loss, fb.SGD()).evaluate(batches)["loss"] == pytest.approx(expected)
+
+
+def fit_with_many_parts(epochs, checkpoint):
+    def model(ids):
+        volume = fb.Embedding(7, 8, padding_idx=0)(ids).reshape(-1, 2, 2, 5, 2)
+        layers = [
+            *(fb.RandomFlip(), fb.RandomCrop(1), fb.Conv3d(4, 3, padding=1, padding_mode="circular", init="he")),
+            *(fb.GroupNorm(2), fb.PReLU(4), fb.ConvTranspose3d(4, 2, stride=2), fb.InstanceNorm(), fb.Mish()),
+            *(fb.MaxPool3d(2, 1), fb.AvgPool3d(2, 1), fb.Resize(3, "linear"), fb.AdaptiveAvgPool(2)),
+            *(fb.Residual([fb.Hardswish(), fb.Scale(), fb.DropPath(0.1)]), fb.Reshape((8, 4))),
+            *(fb.Conv1d(4, 2, padding="causal"), fb.SELU(), fb.ConvTranspose1d(4, 2), fb.ChannelDropout(0.1)),
+            *(fb.ReLU6(), fb.Hardtanh(-2, 2), fb.Hardsigmoid(), fb.GlobalMaxPool(), fb.RMSNorm(), fb.Dense(3)),
+        ]
+        return fb.Sequential(layers)(volume)
+
+    loss = fb.CrossEntropy(ignore_index=9) + 0.5 * fb.Dice() + fb.Focal()
+    optimizer = fb.AdamW(0.01, groups={"*.bias": {"weight_decay": 0}})
+    trainer = fb.Trainer(fb.Network(model, 5, np.float64, seed=0), loss, optimizer, ema=0.9)
+    ids = np.arange(300).reshape(60, 5) ** 2 % 7
+    return trainer.fit(ids, np.arange(60) % 3, epochs, 16, validation=0.2, early_stopping=9, checkpoint=checkpoint)
+
+
+def test_a_checkpoint_that_an_earlier_version_saved_goes_on(tmp_path):
+    path = shutil.copy(ROOT / "tests/saved/format-2-checkpoint.safetensors", tmp_path / "run")
+    assert fb.Trainer.load(path).epochs == 2
+    assert_close(fit_with_many_parts(3, path)["val_loss"], fit_with_many_parts(3, None)["val_loss"])
