@@ -184,6 +184,11 @@ def _(op: shapes.Reduce, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> 
 
 
 @rule.register
+def _(op: shapes.SumOverBatch, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> Gradients:
+    return [emit(Broadcast(inputs[0].value.shape, True), delta)]
+
+
+@rule.register
 def _(op: shapes.TakeAlong, delta: Symbolic, inputs: Tensors, outputs: Tensors) -> Gradients:
     x, indices = inputs
     return [emit(windows.Adjoint(op, op.spread_shape(x.value.shape, delta.value.shape)), delta, indices)]
@@ -205,14 +210,29 @@ def _unbroadcast(delta: Symbolic, x: Value) -> Symbolic:
     return emit(shapes.SumOverBatch(x.shape) if sums_batch else shapes.View(x.shape), delta)
 
 
+def _carriers(node: Node) -> Sequence[Value]:
+    """The inputs that get a gradient from its first output."""
+    op, inputs, outputs, _ = node
+    if not outputs or outputs[0].kind is not Kind.REAL or isinstance(op, StopGradient):
+        return ()
+    return inputs[:1] if isinstance(op, shapes.TakeAlong | LookUp) else inputs
+
+
 def _dependants(nodes: Iterable[Node], sources: Iterable[Value]) -> set[Value]:
     """The values through which a gradient can reach any of the sources."""
     found = {value for value in sources if value.kind is Kind.REAL}
-    for op, inputs, outputs, _ in nodes:
-        carriers = inputs[:1] if isinstance(op, shapes.TakeAlong | LookUp) else inputs
-        passes_gradient = outputs and outputs[0].kind is Kind.REAL and not isinstance(op, StopGradient)
-        if passes_gradient and not found.isdisjoint(carriers):
-            found.add(outputs[0])
+    for node in nodes:
+        if not found.isdisjoint(_carriers(node)):
+            found.add(node.outputs[0])
+    return found
+
+
+def origins(nodes: Sequence[Node], y: Value) -> set[Value]:
+    """The values that a gradient of y reaches."""
+    found = {y}
+    for node in reversed(nodes):
+        if not found.isdisjoint(node.outputs[:1]):
+            found.update(_carriers(node))
     return found
 
 

@@ -65,9 +65,9 @@ def forward_pass(
         elif isinstance(op, NormaliseBatch):
             x, *_, mean, variance = node_inputs
             has_one_row = mode.has_one_sample and x.size == x.shape[-1]
-            uses_batch = op.uses_batch and mode.is_training and names[mean] not in mode.fixed and not has_one_row
+            uses_batch = op.uses_batch and mode.is_training and names.get(mean) not in mode.fixed and not has_one_row
             results = emit_all(replace(op, uses_batch=uses_batch), *operands)
-            if uses_batch:  # a layer that is called again goes on from these
+            if uses_batch and mean in names:  # a layer that is called again goes on from these
                 tensors[mean] = statistics[names[mean]] = results[-2]
                 tensors[variance] = statistics[names[variance]] = results[-1]
         else:

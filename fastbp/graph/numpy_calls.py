@@ -100,10 +100,10 @@ def _logaddexp(a: Any, b: Any) -> Symbolic:
 def _norm(x: Symbolic, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Symbolic:
     if ord is not None and (ord != 2 or len(_own_axes(x, axis)) != 1):
         raise ValueError("it takes only the Euclidean norm")
-    return _root((x * x).sum(axis, keepdims=keepdims))
+    return root((x * x).sum(axis, keepdims=keepdims))
 
 
-def _root(squares: Symbolic) -> Symbolic:
+def root(squares: Symbolic) -> Symbolic:
     """At 0 its gradient is 0, not NaN, as for PyTorch's norm and standard deviation."""
     is_zero = squares == 0
     return np.where(is_zero, 0, np.sqrt(np.where(is_zero, 1, squares)))  # type: ignore[return-value]
@@ -309,7 +309,7 @@ Symbolic.numpy_functions.update(
         **dict.fromkeys((np.max, np.amax), partial(_reduce, "max")),
         **dict.fromkeys((np.min, np.amin), lambda x, *axis, **options: -_reduce("max", -x, *axis, **options)),
         np.var: _variance,
-        np.std: lambda *arguments, **options: _root(_variance(*arguments, **options)),
+        np.std: lambda *arguments, **options: root(_variance(*arguments, **options)),
         np.linalg.norm: _norm,
         np.shape: operator.attrgetter("shape"),
         np.ndim: operator.attrgetter("ndim"),

@@ -56,7 +56,9 @@ class Job(Builder):
     def deliver(self, x: Symbolic, name: str) -> None:
         """Stores x where the run's input of this name points: a batch, after those of the earlier steps."""
         size, is_batch = x.value.size, x.value.is_batch
-        target = self.plan.external(name).within(0, size * (self.plan.capacity if is_batch else 1))
+        target = self.plan.external(name, x.value.kind.dtype(self.plan.dtype)).within(
+            0, size * (self.plan.capacity if is_batch else 1)
+        )
         self.store(x, target + FIRST_SAMPLE * size if is_batch else target)
 
     def zeros(self, like: Value) -> Symbolic:

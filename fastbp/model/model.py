@@ -11,15 +11,15 @@ import numpy as np
 from fastbp.data.structure import SINGLE, Structure
 from fastbp.graph.geometry import check_size
 from fastbp.graph.ops.elementwise import Broadcast
-from fastbp.graph.ops.linear import Linear
 from fastbp.graph.ops.tables import LookUp
 from fastbp.graph.symbolic import emit, real
 from fastbp.graph.values import Graph, Kind, Shape, Value, count_readers, pruned
 from fastbp.layers.base import OwnLayer
+from fastbp.model.cost import cost_of
 from fastbp.model.definition import Definition
 from fastbp.model.expansion import Entry, Expansion
 from fastbp.model.ids import id_limits, only_indices
-from fastbp.runtime.sizing import ELEMENT_WORK, WEIGHT_WORK, Cost
+from fastbp.runtime.sizing import Cost
 from fastbp.support.components import behaviour, name_of
 
 INFERENCE_ROWS, INFERENCE_ELEMENTS = 512, 2**23  # limits on a batch, and on its largest tensor
@@ -57,13 +57,7 @@ class Model:
 
     @cached_property
     def cost(self) -> Cost:
-        """Of a forward pass."""
-        per_sample = 0
-        for op, inputs, (output, *_), _ in self.graph.nodes:
-            if isinstance(op, Linear):
-                per_sample += output.size // output.shape[-1] * inputs[1].size
-            per_sample += ELEMENT_WORK * output.size * output.is_batch
-        return Cost(per_sample, WEIGHT_WORK * sum(value.size for value in self.graph.weights.values()))
+        return cost_of(self.graph)
 
     @cached_property
     def inference_rows(self) -> int:

@@ -33,7 +33,7 @@ def _quota() -> float:
 @cache
 def _default(processes: int = 1) -> int:
     openmp = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    cpus = min(len(available_cpus()), _quota()) // processes
+    cpus = _usable_cpus.__wrapped__() // processes
     limits = cpus, numba.config.NUMBA_NUM_THREADS, int(openmp) if openmp.isdigit() else math.inf, MAX_THREADS
     return max(1, int(min(limits)))
 
@@ -41,6 +41,16 @@ def _default(processes: int = 1) -> int:
 def get_num_threads() -> int:
     """The number of parts into which work is split. By default, the CPUs that this process may use."""
     return _chosen or _default()
+
+
+@cache
+def _usable_cpus() -> int:
+    return int(min(len(available_cpus()), _quota()))
+
+
+def following(other: int) -> int:
+    """For work within another library, whose setting counts unless fastbp has its own."""
+    return _chosen or min(other, _usable_cpus())
 
 
 def set_num_threads(threads: int) -> None:

@@ -1,16 +1,17 @@
 """The `torch.compile` backend. It replaces each run of supported operations in a graph with one call."""
 
 import copy
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
 from fastbp.support.checks import precision_name
 from fastbp.torch import transforms
 from fastbp.torch.kernel import Kernel
 from fastbp.torch.partition import Partition
+from fastbp.torch.runs import Run, same_tensor
 
 
 def backend(
@@ -20,30 +21,35 @@ def backend(
 
     Its one option is "precision". The others, and `mode`, tune other backends, and mean nothing here.
     """
-    precision = precision_name((options or {}).get("precision", "full"))
+    precision = precision_name(options["precision"]) if options and "precision" in options else None
     eager = GraphModule(module, copy.deepcopy(module.graph)).forward
-    _fuse_runs(module.graph, precision)
-    module.recompile()
+    module.graph = _with_runs(module.graph, Partition(module.graph).runs, precision)
     fused = module.forward
     return lambda *inputs: eager(*inputs) if transforms.are_active() else fused(*inputs)
 
 
-def _fuse_runs(graph: Graph, precision: str) -> None:
-    runs = Partition(graph).runs
-    kernels = [Kernel(run, precision) for run in runs]
-    for run, kernel in reversed(list(zip(runs, kernels, strict=True))):  # a run's source is replaced after it
-        last = run.units[-1].node
-        with graph.inserting_after(last):
-            arguments = run.units[0].source, *kernel.parameters.values()
-            last.replace_all_uses_with(graph.call_function(_as_function(kernel), arguments))
-        for node in reversed(run.nodes):
-            graph.erase_node(node)
+def _with_runs(old: Graph, runs: Sequence[Run], precision: str | None) -> Graph:
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    run_of = {node: run for run in runs for node in run.nodes}
+    for node in old.nodes:
+        if (run := run_of.get(node)) is None:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        elif node is run.nodes[-1]:
+            results = graph.call_function(_as_function(run, precision), tuple(copies[each] for each in run.inputs))
+            for number, output in enumerate(run.outputs):
+                is_alone = len(run.outputs) == 1
+                copies[output] = results if is_alone else graph.call_function(operator.getitem, (results, number))
+            for view in run.views:
+                original = same_tensor(view)
+                copies[view] = copies[original] if original else graph.node_copy(view, copies.__getitem__)
+    return graph
 
 
-def _as_function(kernel: Kernel) -> Callable[..., torch.Tensor]:
-    def run_on_fastbp(*tensors: torch.Tensor) -> torch.Tensor:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-            return kernel.apply(*tensors)
-        return kernel.forward(None, *tensors)
+def _as_function(run: Run, precision: str | None) -> Callable[..., Any]:
+    kernel, results = Kernel(run, precision), 0 if len(run.outputs) == 1 else slice(None)
+
+    def run_on_fastbp(*arguments: Any) -> Any:
+        return kernel(*arguments)[results]
 
     return run_on_fastbp

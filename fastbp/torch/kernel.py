@@ -1,146 +1,130 @@
-"""A run of supported operations as one autograd function.
+"""A run as one autograd function.
 
 A graph may hold many small runs, each in place of a single operation of PyTorch's, so a call does as little as it can.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from itertools import compress
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._C._dynamo.guards import TensorGuards
+from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
 from torch.autograd import forward_ad
-from torch.fx import Node
 
-from fastbp.model.definition import Definition
-from fastbp.model.model import Model
-from fastbp.runtime.program import Program
+from fastbp.runtime import threads
 from fastbp.runtime.segment import Stopped
-from fastbp.runtime.threads import get_num_threads
-from fastbp.runtime.workspace import this_thread
-from fastbp.torch import plans
-from fastbp.torch.batched import Gradients, backward_of_each, is_batched
-from fastbp.torch.memory import Blank, Tapes, allocate, with_strides
-from fastbp.torch.nodes import example
-from fastbp.torch.operations import CHANNELS_FIRST
-from fastbp.torch.partition import FusedRun, assemble
+from fastbp.torch import plans, replay
+from fastbp.torch.held import Unsupported
+from fastbp.torch.memory import Blank, Tapes
+from fastbp.torch.passes import Gradients, Passes
+from fastbp.torch.runs import Run
 
-_contiguous, _address = torch.Tensor.contiguous, torch.Tensor.data_ptr
+MOST_FORMS, MOST_PLANS = 512, 64
+MOST_SETTINGS = 8  # values of a float such as dropout's p that get plans, before eager mode is the faster way
 
 
-class _Passes:
-    """Forward and backward for one form of call. `tensors` describes x and the parameters, by their names."""
-
-    def __init__(self, program: Program, tensors: dict[str, Blank], output: Blank, wanted: Sequence[str]) -> None:
-        names = list(tensors)
-        self.workspace_size = program.workspace_size
-        self.output = output
-        self.batch = output.shape[0]
-        self.is_random = "random state" in plans.pointers_used(program, "main")
-        self.sizes = [blank.nbytes for blank in tensors.values()]
-        sections = [section for section in program.sections if section != "backward"]
-        self.forward = [program.caller(["y", *names, "random state"], section) for section in sections]
-        if wanted:
-            used = plans.pointers_used(program, "backward")
-            self.kept = [name in used for name in names]
-            self.kept_sizes = [self.workspace_size, *compress(self.sizes, self.kept), output.nbytes]
-            self.gradients = [blank if name in wanted else None for name, blank in tensors.items()]
-            pointers = *compress(names, self.kept), "∂y", *(f"∂{name}" for name in names)
-            self.backward = program.caller(pointers, "backward")
-
-
-def _expect_sizes(tensors: Sequence[torch.Tensor], sizes: list[int]) -> None:
-    if (actual := [tensor.nbytes for tensor in tensors]) != sizes:
-        raise ValueError(f"fastbp's backend expected tensors of {sizes} bytes, got {actual}")
-
-
-def _is_permuted(tensor: torch.Tensor) -> bool:
-    """Whether it fills its memory, but with its axes in another order."""
-    return not tensor.is_contiguous() and is_non_overlapping_and_dense_or_false(tensor)
+def _is_plain(delta: torch.Tensor) -> bool:
+    has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(delta).tangent is not None
+    return not (has_tangent or is_legacy_batchedtensor(delta) or is_batchedtensor(delta))
 
 
 class Kernel:
-    """`apply(x, *parameters)` computes a run under autograd. The parameters stay PyTorch's.
+    """Computes a run under autograd. The parameters stay PyTorch's.
 
     It keeps nothing of a call, for a graph may be called many times before one backward, even for different modules.
     """
 
-    def __init__(self, run: FusedRun, precision: str) -> None:
-        self._precision = precision
-        self.parameters: dict[str, Node] = {}
-        self._run, self._layers = run, assemble(run.units, self.parameters)
-        x, y = example(run.units[0].source), example(run.units[-1].node)
-        self._dtype, self._is_y_last = x.dtype, not y.is_contiguous()
-        self._takes_images, self._gives_images = (
-            run.input_channels == CHANNELS_FIRST,
-            run.output_channels == CHANNELS_FIRST,
-        )
-        self._passes = lru_cache(512)(self._prepare)
-        self._model = lru_cache(16)(lambda shape: Model(Definition.chain(self._layers, shape)))
-        self._program = lru_cache(64)(plans.program)
+    def __init__(self, run: Run, precision: str | None) -> None:
+        self._run, self._precision = run, precision
+        self._tensor_count = len(run.tensors)
+        self._forms = lru_cache(MOST_FORMS)(self._prepare)
+        self._plan = lru_cache(MOST_PLANS)(plans.program)
+        self._last: tuple[Any, ...] = None, None, None
+        self._settings: set[tuple[float, ...]] = set()
         self._tapes = Tapes()
-        inputs = x, *map(example, self.parameters.values())
-        self._permuted = [index for index, tensor in enumerate(inputs) if _is_permuted(tensor)]
-        methods = {"forward": staticmethod(self.forward), "backward": staticmethod(self._backward)}
+        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         # `Function.apply` itself only adds Python for functorch, which cannot transform this function anyway.
         function: Any = super(torch.autograd.Function, type("Fastbp", (torch.autograd.Function,), methods))
-        self.apply = function.apply
+        self._apply = function.apply
 
-    def _prepare(self, shape: torch.Size, is_x_last: bool, needs_gradient: tuple[bool, ...], _threads: int) -> _Passes:
-        model = self._model(self._run.sample_shape(shape))
-        tensors = {"x": Blank.of(shape, self._dtype, is_x_last)}
-        for name in self.parameters:
-            tensors[name] = Blank.of(plans.pytorchs_shape(model.weights[name].shape), self._dtype)
-        wanted = tuple(compress(tensors, needs_gradient))
-        *positions, channels = model.output_shapes[0]
-        moves = self._takes_images and not is_x_last, self._gives_images and not self._is_y_last
-        sample = (channels, *positions) if self._gives_images else model.output_shapes[0]
-        output = Blank.of((shape[0], *sample), self._dtype, self._is_y_last)
-        program = self._program(model, model.cost.sizing(shape[0]), self._run.dtype, *moves, wanted, self._precision)
-        return _Passes(program, tensors, output, wanted)
+    @cached_property
+    def _eager(self) -> Any:
+        return self._run.eager().forward
 
-    def forward(self, context: Any, x: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
-        """Leaves what backward needs in autograd's context, if there is one."""
-        is_x_last = self._takes_images and not x.is_contiguous()
-        passes = self._passes(x.shape, is_x_last, context.needs_input_grad if context else (), get_num_threads())
-        tensors = [*map(_contiguous, (x.movedim(1, -1) if is_x_last else x, *parameters))]
-        _expect_sizes(tensors, passes.sizes)
-        if context:
-            context.passes, tape = passes, self._tapes.take(passes.workspace_size)
-            context.save_for_backward(tape, *compress(tensors, passes.kept))
-            if self._permuted:
-                context.strides = [tensor.stride() for tensor in (x, *parameters)]
-        workspace = tape.data_ptr() if context else this_thread.workspace.reserve(passes.workspace_size)
-        y, random_state = allocate(*passes.output), torch.randint(2**62, (2,), device="cpu") if passes.is_random else x
+    def _prepare(
+        self, blanks: tuple[Blank, ...], numbers: tuple[Any, ...], needs_gradient: tuple[bool, ...], thread_count: int
+    ) -> Passes | None:
+        """None if PyTorch must make this call."""
+        settings = tuple(number for number in numbers if isinstance(number, float))
+        if len(self._settings) >= MOST_SETTINGS and settings not in self._settings:
+            return None
+        self._settings.add(settings)
         try:
-            for section in passes.forward:
-                section(workspace, passes.batch, *map(_address, (y, *tensors, random_state)))
+            reading = self._run.read((*blanks, *numbers))
+        except Unsupported:
+            return None
+        precision = self._precision or "full"
+        return Passes(reading, blanks, needs_gradient, precision, thread_count, self._plan)
+
+    def _passes_for(self, tensors: Sequence[torch.Tensor], numbers: tuple[Any, ...]) -> Passes | None:
+        has_gradients, thread_count = torch.is_grad_enabled(), threads.following(torch.get_num_threads())
+        circumstances = numbers, has_gradients, thread_count
+        guards, last_circumstances, passes = self._last
+        if circumstances == last_circumstances and guards.check(*tensors):
+            return passes
+        needs_gradient = tuple(has_gradients and tensor.requires_grad for tensor in tensors)
+        passes = self._forms(tuple(map(Blank.of, tensors)), numbers, needs_gradient, thread_count)
+        self._last = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), circumstances, passes
+        return passes
+
+    def __call__(self, *arguments: Any) -> Sequence[torch.Tensor]:
+        tensors, numbers = arguments[: self._tensor_count], arguments[self._tensor_count :]
+        if (passes := self._passes_for(tensors, numbers)) is None:
+            return self._eager(*arguments)
+        random_state = torch.randint(2**62, (2,), device="cpu") if passes.is_random else None
+        try:
+            if passes.wanted:
+                return self._apply((passes, numbers, random_state), *tensors)
+            return passes.forward(tensors, None, random_state)
         except Stopped as stop:
-            raise FloatingPointError(str(stop)) from None
-        return y
+            if stop.kind is FloatingPointError:
+                raise FloatingPointError(str(stop)) from None
+        return self._eager(*arguments)  # an id or a label is out of range, and PyTorch has its own error for that
 
-    def _backward(self, context: Any, delta: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        """The gradients of the input and the parameters. As in PyTorch, the caller sees any NaN for itself."""
-        if torch.is_grad_enabled():  # or a gradient penalty would silently do nothing
-            raise RuntimeError("fastbp's backend has no second derivatives: use eager mode for create_graph=True")
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(delta).tangent is not None:
-            raise RuntimeError("fastbp's backend has no second derivatives: use eager mode for a tangent in backward")
-        if is_batched(delta):
-            return tuple(backward_of_each(partial(self._gradients, context), delta, context.passes.gradients))
-        gradients = self._gradients(context, delta)
-        for index in self._permuted:  # fused optimizers take a gradient to lie in memory as its parameter does
-            if (gradient := gradients[index]) is not None:
-                gradients[index] = with_strides(gradient, context.strides[index])
-        return tuple(gradients)
+    def _forward(self, context: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        passes, _, random_state = context.call = call
+        context.autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        tape = self._tapes.take(passes.workspace_size)
+        outputs = passes.forward(tensors, tape, None if random_state is None else random_state.clone())
+        context.save_for_backward(*tensors, tape)
+        context.set_materialize_grads(False)
+        if len(passes.seeds) < len(outputs):
+            context.mark_non_differentiable(*(y for number, y in enumerate(outputs) if number not in passes.seeds))
+        return tuple(outputs)
 
-    def _gradients(self, context: Any, delta: torch.Tensor) -> Gradients:
-        if not delta.data_ptr():  # autograd's zeros may have no memory
-            delta = torch.zeros_like(delta)
-        passes = context.passes
-        tensors = [*map(_contiguous, (*context.saved_tensors, delta.movedim(1, -1) if self._is_y_last else delta))]
-        _expect_sizes(tensors, passes.kept_sizes)
-        gradients = [blank and allocate(*blank) for blank in passes.gradients]
-        tape, *sources = map(_address, tensors)
-        passes.backward(tape, passes.batch, *sources, *[0 if each is None else each.data_ptr() for each in gradients])
-        return gradients
+    def _backward(self, context: Any, *deltas: Any) -> tuple[torch.Tensor | None, ...]:
+        """As in PyTorch, the caller sees any NaN for itself."""
+        passes = context.call[0]
+        # Only what is unpacked must still be as it was, and a checkpoint unpacks each tensor just once.
+        slots, saved = context._raw_saved_tensors, {}
+        given = [number for number in passes.seeds if deltas[number] is not None]
+        if not given:
+            return (None,) * len(slots)
+        if not torch.is_grad_enabled() and all(_is_plain(deltas[number]) for number in given):
+            saved = {number: slots[number].unpack() for number in passes.kept}
+            gradients = passes.backward(slots[-1].unpack(), [*saved.values()], deltas)
+            if len(given) == len(passes.seeds):
+                return None, *gradients
+            reached = set().union(*(passes.reach[number] for number in given))
+            gradients = [gradient if number in reached else None for number, gradient in enumerate(gradients)]
+            # The zeros of an unused output may have met an infinity.
+            if all(gradient is None or gradient.sum().isfinite() for gradient in gradients):
+                return None, *gradients
+        tensors = [saved[n] if n in saved else slots[n].unpack() for n in range(self._tensor_count)]
+        return None, *self._replay(context, tensors, deltas)
+
+    def _replay(self, context: Any, tensors: Sequence[torch.Tensor], deltas: Sequence[Any]) -> Gradients:
+        passes, numbers, random_state = context.call
+        autocast = torch.autocast("cpu", context.autocast or None, enabled=bool(context.autocast))
+        return replay.gradients(autocast(self._eager), passes, (*tensors, *numbers), random_state, deltas)

@@ -1,6 +1,5 @@
 """New tensors for kernels to write: results, and the workspace that lasts from forward to backward."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +8,14 @@ import torch
 from torch._C._dynamo.guards import _empty_strided_cpu as allocate  # Inductor's: a third of `torch.empty`'s time
 
 from fastbp.runtime.workspace import Workspace
+from fastbp.torch.held import Dims
 
 POOLED_BYTES = 2**18  # a larger block might come as fresh pages from the system each time
+
+
+def order_of(tensor: torch.Tensor) -> Dims:
+    """Its dims, from the outermost in memory."""
+    return tuple(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
 
 
 class Blank(NamedTuple):
@@ -21,21 +26,24 @@ class Blank(NamedTuple):
     dtype: torch.dtype
 
     @staticmethod
-    def of(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Blank:
-        order = (0, *range(2, len(shape)), 1) if channels_last else tuple(range(len(shape)))
-        return Blank(tuple(shape), torch.empty_permuted(shape, order, device="meta").stride(), dtype)
+    def of(tensor: torch.Tensor) -> Blank:
+        return Blank(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    @staticmethod
+    def like(tensor: torch.Tensor, order: Sequence[int], dtype: torch.dtype) -> Blank:
+        """Without gaps, and with its dims in this order. A dim of one cell keeps its stride, which means nothing."""
+        strides, stride = list(tensor.stride()), 1
+        for dim in (dim for dim in reversed(order) if tensor.shape[dim] > 1):
+            strides[dim], stride = stride, stride * tensor.shape[dim]
+        return Blank(tuple(tensor.shape), tuple(strides), dtype)
 
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-
-def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    return tensor if tensor.stride() == strides else allocate(tuple(tensor.shape), strides, tensor.dtype).copy_(tensor)
+    def holding(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor itself if it lies so, or else a copy."""
+        if tensor.shape != self.shape:
+            raise ValueError(f"fastbp's backend expected a tensor of shape {self.shape}, got {tuple(tensor.shape)}")
+        if tensor.stride() == self.strides and tensor.dtype == self.dtype and tensor.data_ptr() and not tensor.is_neg():
+            return tensor
+        return allocate(*self).copy_(tensor)
 
 
 class Tapes:

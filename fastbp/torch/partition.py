@@ -1,220 +1,225 @@
-"""Finds the runs of a graph that are fastbp networks: one tensor in, one out, and branches that nest."""
+"""Finds the runs of a TorchDynamo graph, in one walk through its calls.
 
-import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+A call joins the open runs whose results it takes, or starts one. A run is closed once PyTorch needs its results, or
+could notice that it has been put off.
+"""
 
-import numpy as np
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
 import torch
+from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 
-from fastbp.graph.values import Shape
-from fastbp.layers.base import Layer
-from fastbp.torch import layouts, transforms, underflow
-from fastbp.torch.effects import rehearse
-from fastbp.torch.nodes import example, name_of, tensors_of
-from fastbp.torch.operations import CHANNELS_FIRST, Operation, Unsupported, read, require
-from fastbp.torch.order import StatisticsOrder, is_barrier
+from fastbp.torch import transforms, underflow
+from fastbp.torch.drafts import Blamed, Draft, Roles
+from fastbp.torch.effects import Effects, rehearse
+from fastbp.torch.held import Unsupported, require
+from fastbp.torch.nodes import SYMBOLS, call, example, is_tensor, memory_of, tensors_in
+from fastbp.torch.numbers import simplify_numbers
+from fastbp.torch.runs import Run
+
+AUTOCAST_CALLS = torch.amp._enter_autocast, torch.amp._exit_autocast
+HARMLESS_CALLS = torch._C._log_api_usage_once, torch._assert, torch._check
 
 
-@dataclass
-class Unit:
-    """One layer: an operation, or a join with the branches that lead to it from `source`."""
-
-    node: Node
-    operation: Operation
-    source: Node
-    branches: list[list[Unit]]
-
-    @property
-    def nodes(self) -> list[Node]:
-        return [*(node for branch in self.branches for unit in branch for node in unit.nodes), self.node]
+def _memories(*nodes: Node) -> set[int]:
+    return {*map(memory_of, tensors_in(*nodes))}
 
 
-def _nodes_of(units: list[Unit]) -> list[Node]:
-    return [node for unit in units for node in unit.nodes]
+def _needs_gradient(node: Node) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(node))
 
 
-@dataclass
-class FusedRun:
-    units: list[Unit]
-    input_channels: str
-    output_channels: str
-
-    @property
-    def nodes(self) -> list[Node]:
-        return _nodes_of(self.units)
-
-    def sample_shape(self, batch_shape: Shape) -> Shape:
-        """One sample of an input, with the channels last."""
-        return (*batch_shape[2:], batch_shape[1]) if self.input_channels == CHANNELS_FIRST else tuple(batch_shape[1:])
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(np.float32 if example(self.units[0].source).dtype == torch.float32 else np.float64)
+def _may_change_mode(node: Node, effects: Effects) -> bool:
+    """As `no_grad` and `autocast` do, whose calls neither give nor write anything."""
+    gives_something = tensors_in(node) or isinstance(example(node), (*SYMBOLS, torch.Size))
+    return not (gives_something or effects.written or node.target in HARMLESS_CALLS)
 
 
-def assemble(units: list[Unit], tensors: dict[str, Node], prefix: str = "") -> list[Layer]:
-    """The units' layers. `tensors` gets the node of each of their arrays, by its name in the network."""
-    layers: list[Layer] = []
-    for unit in units:
-        layer: Any = unit.operation.layer
-        position = f"{prefix}{len(layers)}"
-        if unit.branches:
-            names = layer(*[[]] * len(unit.branches)).branches()
-            branches = zip(names, unit.branches, strict=True)
-            layer = layer(*(assemble(branch, tensors, f"{position}.{name}.") for name, branch in branches))
-        if layer:
-            layers.append(layer)
-            tensors.update({f"{position}.{key}": node for key, node in unit.operation.tensors.items() if node})
-    return layers
+def _weights_among(nodes: Iterable[Node]) -> set[Node]:
+    """Parameters, buffers, and what follows from them alone."""
+    found: set[Node] = set()
+    for node in nodes:
+        sources = [source for source in node.all_input_nodes if tensors_in(source)]
+        is_buffer = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        if isinstance(example(node), torch.nn.Parameter) or is_buffer or (sources and found.issuperset(sources)):
+            found.add(node)
+    return found
 
 
-def _forget_sizes(graph: Graph) -> None:
-    """Takes sizes from the graph's inputs, so that `x.view(x.size(0), -1)` does not count as a second use of x."""
-    symbols = {
-        str(example(n)): n for n in graph.nodes if n.op == "placeholder" and isinstance(example(n), torch.SymInt)
-    }
-    for node in list(reversed(graph.nodes)):
-        if node.op.startswith("call") and (name_of(node) == "size" or node.target in (operator.getitem, getattr)):
-            if isinstance(example(node), torch.SymInt) and str(example(node)) in symbols:
-                node.replace_all_uses_with(symbols[str(example(node))])
-            if not node.users and not isinstance(example(node), torch.Tensor):
-                graph.erase_node(node)
+@dataclass(eq=False)
+class _OpenRun:
+    roles: Roles
+    draft: Draft
+    nodes: set[Node] = field(default_factory=set)
+    read: set[int] = field(default_factory=set)  # memories
+    made: set[int] = field(default_factory=set)
+    statistics: set[int] = field(default_factory=set)
+    computes: bool = False
+    needs_gradient: bool = False
+
+    def take(self, node: Node, effects: Effects) -> None:
+        sources = node.all_input_nodes
+        require(effects.written <= self.made, "it overwrites a tensor that something else may read")
+        require(all(s in self.nodes or is_tensor(s) or not tensors_in(s) for s in sources), "it picks from a list")
+        computes = self.draft.take(node)
+        self.nodes.add(node)
+        self.read |= _memories(*sources)
+        self.made |= _memories(node) - self.read
+        self.statistics |= effects.statistics
+        self.computes |= computes
+        self.needs_gradient |= _needs_gradient(node)
 
 
 class Partition:
-    """`runs` are the networks. `reasons` tells why each other call stays in PyTorch.
+    """`runs` go to fastbp. `reasons` tells why each other call stays in PyTorch."""
 
-    If it `converts` a whole module, the channels are PyTorch's second axis unless an operation says otherwise.
-    """
+    def __init__(self, graph: Graph) -> None:
+        simplify_numbers(graph)
+        self._calls = [node for node in graph.nodes if node.op.startswith("call")]
+        self._examples = {node: example(node) for node in graph.nodes}
+        self._weights = _weights_among(graph.nodes)
+        self._returned = _memories(*filter(_needs_gradient, graph.output_node().all_input_nodes))
+        self._effects = {node: rehearse(node) for node in self._in_their_modes()}
+        self._refusals = self._first_refusals(graph)
+        refused = -1
+        while refused < len(self._refusals):  # closing a run may show that it cannot give one of its results
+            refused = len(self._refusals)
+            self._walk()
 
-    def __init__(self, graph: Graph, converts: bool = False) -> None:
-        _forget_sizes(graph)
-        self.reasons: dict[Node, str] = {}
-        self._units: dict[Node, Unit] = {}
-        self._era: dict[Node, int] = {}  # the number of barriers before each call
-        calls = [node for node in graph.nodes if node.op.startswith("call")]
-        self._effects = {node: rehearse(node) for node in calls}
+    def _in_their_modes(self) -> Iterable[Node]:
+        """The calls, each under the autocast that it will run under."""
+        entered: dict[Node, object] = {}
+        for node in self._calls:
+            yield node
+            if node.target in AUTOCAST_CALLS:
+                entered[node] = call(node, entered.__getitem__)
+
+    def _first_refusals(self, graph: Graph) -> dict[Node, str]:
         if transforms.occur_in(graph):
-            self.reasons = dict.fromkeys(calls, "its graph holds a function transform, or forward-mode derivatives")
-        operations = self._read([node for node in calls if node not in self.reasons])
-        for node in () if converts else underflow.exposed(operations):
-            self.reasons[node] = "its result may be subnormal, which fastbp would flush to 0"
-            del operations[node]
-        self._order = StatisticsOrder(calls, [node for each in operations.values() for node in each.statistics])
-        self._channels = layouts.choose(operations, CHANNELS_FIRST if converts else None)
-        era = 0
-        for node in calls:
-            self._era[node] = era
-            if node in operations:
-                with self._noting_refusal(node):
-                    self._units[node] = self._unit(node, operations[node])
-            era += node in self.reasons and is_barrier(node, self._effects[node])
-        self.runs = list(self._runs_from_last(converts))[::-1]
+            return dict.fromkeys(self._calls, "its graph holds a function transform, or forward-mode derivatives")
+        refusals = dict.fromkeys(
+            underflow.exposed(self._effects), "a number may be subnormal, which fastbp flushes to 0"
+        )
+        reshaped = set().union(*(effects.reshaped for effects in self._effects.values()))
+        names = Counter(itertools.chain(*map(_memories, graph.nodes)))
+        for node, effects in self._effects.items():
+            tensors = tensors_in(node, *node.all_input_nodes)
+            if "is_number" in node.meta:
+                refusals[node] = "it is a number that varies"
+            elif effects.is_opaque:
+                refusals[node] = "it cannot be traced without data"
+            elif not all(
+                type(tensor) is FakeTensor and not tensor.is_neg() and tensor.layout == torch.strided
+                for tensor in tensors
+            ):
+                refusals[node] = "it is not on plain, dense CPU tensors"
+            elif reshaped & {*map(memory_of, tensors)}:  # an example has the shape that its tensor has in the end
+                refusals[node] = "one of its tensors is reshaped in place"
+            elif any(names[memory] > 1 for memory in effects.statistics):
+                refusals[node] = "its statistics have views"
+            elif not effects.operators and is_tensor(node) and not any(example(node) is t for t in tensors[1:]):
+                refusals[node] = "fastbp has no such operation"
+        return refusals
 
-    def _read(self, calls: list[Node]) -> dict[Node, Operation]:
-        # An example shows the shape that its tensor has at the end of the graph.
-        reshaped = {id(tensor) for effects in self._effects.values() for tensor in effects.reshaped}
-        operations = {}
-        for node in calls:
-            with self._noting_refusal(node):
-                tensors = example(node), *tensors_of(node)
-                require(reshaped.isdisjoint(map(id, tensors)), "one of its tensors is reshaped in place")
-                operations[node] = read(node)
-        return operations
+    def _walk(self) -> None:
+        self.runs: list[Run] = []
+        self.reasons: dict[Node, str] = {}
+        self._open: list[_OpenRun] = []
+        for node in self._in_their_modes():
+            try:
+                require(node not in self._refusals, self._refusals.get(node, ""))
+                self._place(node)
+            except Unsupported as reason:
+                self.reasons[node] = str(reason)
+                changes_mode = _may_change_mode(node, self._effects[node])
+                self._close([run for run in self._open if changes_mode or self._is_affected(run, node)])
+        self._close(self._open)
+        self.runs.sort(key=lambda run: run.nodes[-1])
 
-    def _is_in_place(self, node: Node) -> bool:
-        return node in self._effects and bool(self._effects[node].written)
+    def _feeds(self, run: _OpenRun, node: Node) -> bool:
+        return not run.nodes.isdisjoint(node.all_input_nodes)
 
-    @contextmanager
-    def _noting_refusal(self, node: Node) -> Iterator[None]:
-        try:
-            yield
-        except Unsupported as reason:
-            self.reasons[node] = str(reason)
+    def _is_affected(self, run: _OpenRun, node: Node) -> bool:
+        """Whether the run must come before the call."""
+        effects = self._effects[node]
+        is_overwritten = (effects.written | effects.statistics) & run.read
+        return bool(self._feeds(run, node) or is_overwritten or run.statistics & _memories(*node.all_input_nodes))
 
-    def _runs_from_last(self, keeps_views: bool) -> Iterator[FusedRun]:
-        taken: set[Node] = set()
-        for node in (node for node in reversed(self._units) if node not in taken):
-            run = self._run_ending_at(node)
-            taken.update(run.nodes)
-            if keeps_views or not all(unit.operation.is_view for unit in run.units):
-                yield run
-            else:
-                self.reasons |= dict.fromkeys(run.nodes, "it is a view, with nothing to compute")
+    def _may_join(self, run: _OpenRun, node: Node) -> bool:
+        """Autograd sees a run as one node, so nobody may need to tell its paths apart."""
+        sources = [source for source in node.all_input_nodes if source in run.nodes]
+        uses_returned = _memories(*sources) & run.made & self._returned - _memories(node)
+        is_second_graph = run.needs_gradient and _needs_gradient(node) and not any(map(_needs_gradient, sources))
+        return bool(sources) and not (is_second_graph or (uses_returned and _needs_gradient(node)))
 
-    def _can_follow(self, earlier: Node, later: Node) -> bool:
-        """Whether a run can go on from one call to the next."""
-        if earlier not in self._units or self._era[earlier] != self._era[later]:
-            return False
-        return example(earlier).ndim == 2 or self._channels[earlier] == self._channels[later]
+    def _place(self, node: Node) -> None:
+        self._close([run for run in self._open if self._is_affected(run, node) and not self._may_join(run, node)])
+        feeding = [run for run in self._open if self._feeds(run, node)]
+        require(feeding or tensors_in(node), "it gives no tensor")
+        if feeding:
+            try:
+                return self._join(node, feeding)
+            except Unsupported:
+                self._close(feeding)
+        require(tensors_in(node), "it gives no tensor")
+        *first_tries, last_try = self._possible_roles(node)
+        for roles in first_tries:
+            try:
+                return self._open.append(self._start(roles, [node]))
+            except Unsupported:
+                continue
+        self._open.append(self._start(last_try, [node]))
 
-    def _spine(self, node: Node, join: Node) -> list[Node]:
-        """The node, its unit's source, that one's source, and so on."""
-        spine, later = [node], join
-        while self._can_follow(spine[-1], later):
-            later = spine[-1]
-            spine.append(self._units[later].source)
-        return spine
+    def _start(self, roles: Roles, nodes: Iterable[Node]) -> _OpenRun:
+        run = _OpenRun(roles, Draft(roles, self._examples))
+        for node in nodes:
+            run.take(node, self._effects[node])
+        return run
 
-    def _unit(self, node: Node, operation: Operation) -> Unit:
-        first, output, has_channels_first = operation.inputs[0], example(node), self._channels[node] == CHANNELS_FIRST
-        # Later views rely on the strides that PyTorch would have given.
-        has_usual_strides = output.is_contiguous() or (has_channels_first and output.movedim(1, -1).is_contiguous())
-        require(has_usual_strides, "its output has unusual strides")
-        if operation.if_last and not has_channels_first:
-            operation.layer = operation.if_last
-        if self._is_in_place(node):
-            require(self._is_private(first), "it overwrites a tensor that something else may read")
-        if operation.is_view:
-            aliases = [*node.users, *first.users]
-            is_shared = len(first.users) > 1 or len(node.users) > 1 or first not in self._units
-            is_written = any(map(self._is_in_place, aliases))
-            require(not (is_shared and is_written), "its view is overwritten")
-        if len(operation.inputs) == 1:
-            return Unit(node, operation, first, [])
-        spines = [self._spine(x, node) for x in operation.inputs]
-        fork = next((candidate for candidate in spines[0] if all(candidate in spine for spine in spines)), None)
-        if fork is None:
-            raise Unsupported("its operands do not branch from one tensor within fastbp")
-        branches = [[self._units[step] for step in reversed(spine[: spine.index(fork)])] for spine in spines]
-        unit = Unit(node, operation, fork, branches)
-        inside = unit.nodes
-        require(len(set(inside)) == len(inside), "its branches do not nest")
-        require(all(set(n.users) <= set(inside) for n in inside[:-1]), "a tensor in its branches is used elsewhere")
-        require(self._is_self_contained([unit]), "a tensor in its branches is used as a weight")
-        require(self._order.allows(inside), "its branches use running statistics that another call uses meanwhile")
-        channel_axes = {self._channels[user] for user in fork.users if user in inside}
-        require(example(fork).ndim == 2 or len(channel_axes) == 1, "its branches differ in layout")
-        return unit
+    def _possible_roles(self, node: Node) -> list[Roles]:
+        """Any tensor that is no parameter or buffer may be a batch. If that fails, only the first is."""
+        tensors = [each for each in node.all_input_nodes if is_tensor(each) and each not in self._weights]
+        tensors = [each for each in tensors if example(each).ndim]
+        if len(tensors) < 2:
+            return [Roles(next(iter(tensors), None), self._weights)]
+        widest = max(tensors, key=lambda each: (example(each).ndim, str(example(each).shape[0]) != "1"))
+        return [Roles(widest, self._weights), Roles(tensors[0], self._weights | set(tensors[1:]))]
 
-    def _is_private(self, node: Node) -> bool:
-        """Whether one call alone can see this tensor's memory."""
-        unit = self._units.get(node)
-        if not unit or len(node.users) > 1:
-            return False
-        return not (unit.operation.is_view or self._is_in_place(node)) or self._is_private(unit.operation.inputs[0])
+    def _join(self, node: Node, feeding: Sequence[_OpenRun]) -> None:
+        """The others are read again, within the one that has got furthest."""
+        main = max(feeding, key=lambda run: (run.roles.leader is not None, run.computes, len(run.nodes)))
+        others = [run for run in feeding if run is not main]
+        nodes = [*sorted(itertools.chain(*(run.nodes for run in others))), node]
+        if main.roles.leader is None and (roles := self._roles_beside(main, node)).leader:
+            joined = self._start(roles, [*sorted(main.nodes), *nodes])
+        else:
+            joined, before = main, (set(main.nodes), main.computes)
+            try:
+                for each in nodes:
+                    main.take(each, self._effects[each])
+            except Unsupported:
+                main.nodes, main.computes = before
+                raise
+        self._open = [*(run for run in self._open if run not in feeding), joined]
 
-    def _is_self_contained(self, units: list[Unit]) -> bool:
-        """No result of these units is a weight of theirs."""
-        tensors: dict[str, Node] = {}
-        assemble(units, tensors)
-        return set(_nodes_of(units)).isdisjoint(tensors.values())
+    def _roles_beside(self, run: _OpenRun, node: Node) -> Roles:
+        """For a run that has only had weights so far."""
+        outside = [each for each in node.all_input_nodes if each not in run.nodes and each not in self._weights]
+        return Roles(next((each for each in outside if is_tensor(each) and example(each).ndim), None), self._weights)
 
-    def _entry(self, unit: Unit) -> Node:
-        """A call in the unit that reads its source."""
-        return next(node for node in unit.nodes if unit.source in node.all_input_nodes)
-
-    def _run_ending_at(self, node: Node) -> FusedRun:
-        units = [self._units[node]]
-        while self._can_follow(source := units[0].source, self._entry(units[0])):
-            longer = [self._units[source], *units]
-            if not (set(source.users) <= set(units[0].nodes) and self._is_self_contained(longer)):
-                break
-            if not self._order.allows(_nodes_of(longer)):
-                break
-            units = longer
-        return FusedRun(units, self._channels[self._entry(units[0])], self._channels[node])
+    def _close(self, runs: Sequence[_OpenRun]) -> None:
+        self._open = [run for run in self._open if run not in runs]
+        for each in runs:
+            run = Run(each.nodes, each.roles)
+            try:
+                require(each.computes and run.outputs, "there is nothing to compute on a batch beside it")
+                run.read([*map(example, run.inputs)])
+                self.runs.append(run)
+            except Blamed as reason:
+                self._refusals[reason.node] = str(reason)
+            except Unsupported as reason:
+                self.reasons |= dict.fromkeys(run.nodes, str(reason))

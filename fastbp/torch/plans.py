@@ -1,66 +1,83 @@
 """Plans that work on PyTorch's own tensors, which are given by their addresses with each run.
 
-Their inputs are "x", "y", "random state", each parameter by its name, and the gradients by those names after a "∂".
+Their inputs are "random state", "x 0", "x 1"…, "y 0", "y 1"…, and the gradients by those names after a "∂".
 """
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from fastbp.graph.modes import Mode
-from fastbp.graph.ops.norms import NormaliseBatch
-from fastbp.graph.symbolic import channels_first, channels_last
-from fastbp.graph.values import Shape
+from fastbp.graph.values import Graph, Value
 from fastbp.lowering.job import Job
-from fastbp.model.model import Model
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.program import Program
 from fastbp.runtime.sizing import Sizing
 from fastbp.runtime.symbols import Affine, Reference
 
 
-def pytorchs_shape(weight: Shape) -> Shape:
-    """(…, in, out) → (out, in, …)"""
-    return (weight[-1], weight[-2], *weight[:-2]) if len(weight) > 1 else weight
+def _signature(graph: Graph, values: list[Value]) -> Hashable:
+    """Equal for graphs that compute the same."""
+    numbers = {value: number for number, value in enumerate(values)}
+
+    def name(value: Value) -> Hashable:
+        return numbers[value] if value.constant is None else (value.shape, value.constant.tobytes())
+
+    steps = []
+    for op, inputs, outputs, _ in graph.nodes:
+        steps.append((type(op), repr(vars(op)), *map(name, inputs)))
+        numbers.update((value, number) for number, value in enumerate(outputs, len(numbers)))
+    return *((value.shape, value.kind, value.is_batch) for value in values), *steps, *map(name, graph.outputs)
 
 
-def _as_weight(parameter: Any) -> Any:
-    return np.moveaxis(parameter, (0, 1), (-1, -2)) if parameter.ndim > 1 else parameter
+@dataclass(frozen=True)
+class Task:
+    """A graph, and a value for each tensor that it takes. Batches of different sizes mostly give equal tasks."""
+
+    graph: Graph = field(compare=False)
+    values: list[Value] = field(compare=False)
+    signature: Hashable
+
+    @staticmethod
+    def of(graph: Graph, values: list[Value]) -> Task:
+        return Task(graph, values, _signature(graph, values))
 
 
-def program(
-    model: Model, sizing: Sizing, dtype: np.dtype, moves_x: bool, moves_y: bool, wanted: Collection[str], precision: str
-) -> Program:
-    """Forward and, if any inputs' gradients are `wanted`, a section "backward".
+class Settings(NamedTuple):
+    sizing: Sizing
+    dtype: np.dtype
+    precision: str
 
-    A tensor that it `moves` lies in memory with the channels first, and so does its gradient.
-    """
-    (*positions, channels), ops = model.input_shapes[0], [node.op for node in model.graph.nodes]
-    trains = wanted or any(isinstance(op, NormaliseBatch) and op.uses_batch for op in ops)
-    # Preparing weights apart lets batch norm be folded in, which only a convolution's many positions repay at once.
-    plan = Plan(sizing, dtype, precision, folds_constants=bool(positions) and not trains)
+
+def program(task: Task, settings: Settings, wanted: Collection[int] = (), seeds: Collection[int] = ()) -> Program:
+    """Forward and, if any inputs' gradients are `wanted`, a section "backward" from the outputs that are `seeds`."""
+    plan = Plan(*settings)
     with Job(plan, plan.external("random state", np.int64).within(0, 2)) as job:
-        given = {name: job.given(plan.external(name), pytorchs_shape(w.shape)) for name, w in model.weights.items()}
-        weights = {name: _as_weight(parameter) for name, parameter in given.items()}
-        x = given["x"] = job.given(
-            plan.external("x"), (channels, *positions) if moves_x else (*positions, channels), True
-        )
+
+        def given(name: str, like: Value):  # type: ignore[no-untyped-def]
+            return job.given(plan.external(name, like.kind.dtype(plan.dtype)), like.shape, like.is_batch, like.kind)
+
+        tensors = [given(f"x {number}", value) for number, value in enumerate(task.values)]
+        batches = [x for x in tensors if x.value.is_batch]
+        weights = {name: tensors[int(name)] for name in task.graph.weights}
         # The graph holds dropout only while the module is in training mode.
-        (y,), statistics = job.forward(model.graph, [channels_last(x) if moves_x else x], weights, Mode(True))
-        y = channels_first(y) if moves_y else y
-        job.deliver(y, "y")
-        job.commit((values, plan.external(name).within(0, values.value.size)) for name, values in statistics.items())
+        outputs, statistics = job.forward(task.graph, batches, weights, Mode(True))
+        for number, y in enumerate(outputs):
+            job.deliver(y, f"y {number}")
+        job.commit((new, plan.external(f"x {name}").within(0, new.value.size)) for name, new in statistics.items())
         if wanted:
             job.section("backward")
-            delta = job.given(plan.external("∂y"), y.value.shape, is_batch=True)
-            for name, gradient in job.gradients([(y, delta)], {name: given[name] for name in wanted}).items():
-                job.deliver(gradient, f"∂{name}")
+            deltas = [(outputs[number], given(f"∂y {number}", outputs[number].value)) for number in seeds]
+            for number, gradient in job.gradients(deltas, {number: tensors[number] for number in wanted}).items():
+                job.deliver(gradient, f"∂x {number}")
     return Program(job.lower())
 
 
 def pointers_used(program: Program, section: str) -> set[str]:
     """The names of the inputs that a section's calls are given."""
     words = [word for _, call in program.calls(section) for word in call.words if isinstance(word, Reference)]
-    used = {term for word in words if isinstance(word.base, Affine) for term in word.base.terms}
+    bases = [word.at_home().base for word in words]
+    used = {term for base in bases if isinstance(base, Affine) for term in base.terms}
     return {name for name, term in program.plan.inputs.items() if term in used}
