@@ -5,17 +5,17 @@ from typing import NamedTuple
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.footprints import Accesses, Along, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer
-from fastbp.simd.memory import load_tile, square_tile, store_tile, strided, transposed
+from fastbp.simd.memory import load_tile, offset_of, rows_at, square_tile, store_tile, transposed
 
 STRIP = 16  # numbers that fill at least a cache line
 
 
 class Stack(NamedTuple):
-    """Matrices: stack[n, i, j] = data[n·step + i·stride + j]"""
+    """Matrices: stack[n, i, j] = data[n·step + i·stride + j]. A table of the rows' offsets may stand for the stride."""
 
     data: Pointer
     step: int
-    stride: int
+    stride: Index
 
 
 @kernel
@@ -29,21 +29,23 @@ def transpose(source: Stack, target: Stack, count: int, rows: int, columns: int)
     short, long = (columns, rows) if is_tall else (rows, columns)
     for n in range(count):
         if short <= 3:  # a tile would be mostly empty
-            from_step, to_step = (source.stride, 1) if is_tall else (1, target.stride)
+            a, b = source.data + n * source.step, target.data + n * target.step
             for k in range(short):
-                a = source.data + (n * source.step + k * (1 if is_tall else source.stride))
-                b = target.data + (n * target.step + k * (target.stride if is_tall else 1))
-                for along in range(long):
-                    b[along * to_step] = a[along * from_step]
+                if is_tall:
+                    for along in range(long):
+                        b[offset_of(target.stride, k) + along] = a[offset_of(source.stride, along) + k]
+                else:
+                    for along in range(long):
+                        b[offset_of(target.stride, along) + k] = a[offset_of(source.stride, k) + along]
             continue
         for strip in range(0, short, STRIP):
             for along in range(0, long, square.rows):
                 for across in range(strip, min(strip + STRIP, short), square.rows):
                     i, j = (along, across) if is_tall else (across, along)
-                    start = source.data + (n * source.step + i * source.stride + j)
-                    tile = transposed(load_tile(square, start, strided(square, source.stride, rows - i), columns - j))
-                    start = target.data + (n * target.step + j * target.stride + i)
-                    store_tile(start, strided(square, target.stride, columns - j), tile, rows - i)
+                    start = source.data + (n * source.step + j)
+                    tile = transposed(load_tile(square, start, rows_at(square, source.stride, i, rows), columns - j))
+                    start = target.data + (n * target.step + i)
+                    store_tile(start, rows_at(square, target.stride, j, columns), tile, rows - i)
 
 
 @footprint(transpose)

@@ -40,6 +40,8 @@ LARGE_SAMPLE = 2**20  # numbers, from which on memory may decide between two alg
 MEMORY_RATIO = 64  # and by which one must exceed the other
 SCATTER_FILTERS = 10  # col2im costs about as much as this many more filters
 GATHER_CHANNELS = 16  # a convolution of δ wastes lanes on fewer
+# With so few positions in a batch, and this many times as many filters, PyTorch's filters are used where they lie.
+MOST_PATCH_ROWS, PATCH_COST = 128, 2
 
 # Regions that leave out the padding. Costs are in multiply-adds of vectors.
 MOST_REGIONS = 64

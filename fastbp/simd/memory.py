@@ -157,10 +157,17 @@ def offset_of(axis: Pointer, position: Index) -> Index:
 
 
 @formula
+def rows_at(shape: TileShape, axis: Pointer, first: Index, count: Index) -> tuple[Index, ...]:
+    """The offsets of a tile's rows from row `first`, of `count`."""
+    return tuple(offset_of(axis, first + row) for row in _row_numbers(shape, count - first))
+
+
+@formula
 def look_up(shape: TileShape, axis: Pointer, first: Index, count: Index) -> tuple[Index, ...]:
-    """The offsets of a tile's rows from row `first`, of `count`. A strided axis must have room for the whole tile."""
-    rows = _row_numbers(shape, count - first if isinstance(axis, Address) else None)
-    return tuple(offset_of(axis, first + row) for row in rows)
+    """As `rows_at`, but a strided axis must have room for the whole tile, which is faster."""
+    if isinstance(axis, Address):
+        return rows_at(shape, axis, first, count)
+    return tuple(axis * (first + row) for row in range(shape.rows))
 
 
 def _load(shape: TileShape, rows: list[Address], count: Index, use: Callable[[Tile], Tile]) -> Tile:

@@ -171,11 +171,16 @@ class Held:
         shape, sizes = (replaced(each, dim, y.value.shape[-1]) for each in (x.shape, x.sizes))
         return Held(y, shape, sizes, (*(other for other in x.order if other != dim), dim), x.batch_dim)
 
-    def on_images(self, function: Callable[[Symbolic], Symbolic]) -> Held:
-        """For a function of a batch of (…, channels), where PyTorch has (batch, channels, …)."""
-        x, dims = self.whole(), channels_last(self.ndim)[1:]
+    def as_images(self) -> Symbolic:
+        """A batch of (…, channels), where PyTorch has (batch, channels, …)."""
+        x = self.whole()
         require(x.is_batch and not x.batch_dim and x.sizes[0] == 1, "its first axis is not the batch")
-        return x.holding(function(x.arranged(dims)), dims)
+        return x.arranged(channels_last(self.ndim)[1:])
+
+    def on_images(self, function: Callable[[Symbolic], Symbolic]) -> Held:
+        y = function(self.as_images())
+        *positions, channels = y.value.shape
+        return Held.of(y, (self.shape[0], channels, *positions), channels_last(self.ndim))
 
 
 def _blocks(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:

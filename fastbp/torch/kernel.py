@@ -3,6 +3,7 @@
 A graph may hold many small runs, each in place of a single operation of PyTorch's, so a call does as little as it can.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
@@ -16,7 +17,7 @@ from fastbp.runtime import threads
 from fastbp.runtime.segment import Stopped
 from fastbp.torch import plans, replay
 from fastbp.torch.held import Unsupported
-from fastbp.torch.memory import Blank, Tapes
+from fastbp.torch.memory import Blank, Pool
 from fastbp.torch.passes import Gradients, Passes
 from fastbp.torch.runs import Run
 
@@ -42,7 +43,8 @@ class Kernel:
         self._plan = lru_cache(MOST_PLANS)(plans.program)
         self._last: tuple[Any, ...] = None, None, None
         self._settings: set[tuple[float, ...]] = set()
-        self._tapes = Tapes()
+        self._tapes = Pool()
+        self._gradient_pools = defaultdict[int, Pool](Pool)  # for each input
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         # `Function.apply` itself only adds Python for functorch, which cannot transform this function anyway.
         function: Any = super(torch.autograd.Function, type("Fastbp", (torch.autograd.Function,), methods))
@@ -95,7 +97,7 @@ class Kernel:
     def _forward(self, context: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         passes, _, random_state = context.call = call
         context.autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-        tape = self._tapes.take(passes.workspace_size)
+        tape = self._tapes.bytes(passes.workspace_size)
         outputs = passes.forward(tensors, tape, None if random_state is None else random_state.clone())
         context.save_for_backward(*tensors, tape)
         context.set_materialize_grads(False)
@@ -113,7 +115,7 @@ class Kernel:
             return (None,) * len(slots)
         if not torch.is_grad_enabled() and all(_is_plain(deltas[number]) for number in given):
             saved = {number: slots[number].unpack() for number in passes.kept}
-            gradients = passes.backward(slots[-1].unpack(), [*saved.values()], deltas)
+            gradients = passes.backward(slots[-1].unpack(), [*saved.values()], deltas, self._gradient_pools)
             if len(given) == len(passes.seeds):
                 return None, *gradients
             reached = set().union(*(passes.reach[number] for number in given))

@@ -1,5 +1,6 @@
 """New tensors for kernels to write: results, and the workspace that lasts from forward to backward."""
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -46,13 +47,13 @@ class Blank(NamedTuple):
         return allocate(*self).copy_(tensor)
 
 
-class Tapes:
-    """Workspaces as tensors, which autograd keeps for as long as a backward pass may come."""
+class Pool:
+    """Large blocks come back to it once PyTorch has let go of them, for fresh pages cost more than filling them."""
 
     def __init__(self) -> None:
         self._idle: list[Workspace] = []
 
-    def take(self, size: int) -> torch.Tensor:
+    def bytes(self, size: int) -> torch.Tensor:
         if size < POOLED_BYTES:
             return allocate((size,), (1,), torch.uint8)
         try:
@@ -63,3 +64,7 @@ class Tapes:
         memory = workspace.memory[:size]
         weakref.finalize(memory, self._idle.append, workspace)
         return torch.from_numpy(memory)
+
+    def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        storage = self.bytes(math.prod(shape) * dtype.itemsize).untyped_storage()
+        return allocate((0,), (1,), dtype).set_(storage, 0, shape, strides)

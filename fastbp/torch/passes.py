@@ -1,6 +1,6 @@
 """Forward and backward of a run, for one form of call: its sizes, strides, numbers and threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from fastbp.runtime.program import Program
 from fastbp.runtime.workspace import this_thread
 from fastbp.torch import plans
 from fastbp.torch.drafts import Reading
-from fastbp.torch.memory import Blank, allocate
+from fastbp.torch.memory import POOLED_BYTES, Blank, Pool, allocate
 
 type Gradients = list[torch.Tensor | None]
 _address = torch.Tensor.data_ptr
@@ -52,6 +52,8 @@ class Passes:
         if self.wanted:
             used = plans.pointers_used(program, "backward")
             self.kept = [number for number, name in enumerate(inputs) if name in used]
+            weights = [(number, x) for number, x in enumerate(reading.values) if not x.is_batch]
+            self._pooled = {number for number, x in weights if x.size * reading.dtype.itemsize >= POOLED_BYTES}
             pointers = *_names("x", self.kept), *_names("∂y", self.seeds), *_names("∂x", self.wanted)
             self._backward = program.caller(pointers, "backward")
 
@@ -68,7 +70,9 @@ class Passes:
         self._forward(workspace, reading.batch, random, *map(_address, tensors), *map(_address, outputs))
         return [*map(Blank.holding, reading.eager_outputs, outputs, strict=True)] if self._rounds else outputs
 
-    def backward(self, tape: torch.Tensor, kept: Sequence[torch.Tensor], deltas: Sequence[Any]) -> Gradients:
+    def backward(
+        self, tape: torch.Tensor, kept: Sequence[torch.Tensor], deltas: Sequence[Any], pools: Mapping[int, Pool]
+    ) -> Gradients:
         """A missing δ counts as zeros."""
         reading = self.reading
         if tape.nbytes != self.workspace_size or not tape.is_contiguous():
@@ -79,7 +83,8 @@ class Passes:
             sources.append(allocate(*blank).zero_() if delta is None else blank.holding(delta))
         gradients: Gradients = [None] * len(reading.inputs)
         for number in self.wanted:
-            sources.append(gradient := allocate(*reading.inputs[number]))
+            new = pools[number].allocate if number in self._pooled else allocate
+            sources.append(gradient := new(*reading.inputs[number]))
             gradients[number] = gradient
         self._backward(_address(tape), reading.batch, *map(_address, sources))
         return gradients

@@ -6,10 +6,10 @@ from typing import Any
 
 from fastbp.layers import linear
 from fastbp.layers.embedding import Embedding
-from fastbp.torch.held import Held, channels_last, require
+from fastbp.torch.held import Held, require
 from fastbp.torch.rules.arithmetic import add, times
 from fastbp.torch.rules.shapes import transpose
-from fastbp.torch.rules.table import READER, calling, rule
+from fastbp.torch.rules.table import calling, rule
 
 
 def sizes(setting: Sequence[int], axes: int) -> Any:
@@ -18,7 +18,7 @@ def sizes(setting: Sequence[int], axes: int) -> Any:
     return each[0] if len(set(each)) == 1 else each
 
 
-def _dense(x: Held, dim: int, matrix: Held, bias: Held | None) -> Held:
+def dense(x: Held, dim: int, matrix: Held, bias: Held | None) -> Held:
     """For a matrix of (in, out)."""
     layer = linear.Dense(matrix.shape[1], bias is not None)
     return x.on_rows(dim, calling(layer, (0, 1), weight=matrix, bias=bias))
@@ -26,13 +26,13 @@ def _dense(x: Held, dim: int, matrix: Held, bias: Held | None) -> Held:
 
 @rule("mm")
 def multiply(a: Held, b: Held) -> Held:
-    return _dense(b, 0, transpose(a), None) if b.is_batch and not a.is_batch else _dense(a, 1, b, None)
+    return dense(b, 0, transpose(a), None) if b.is_batch and not a.is_batch else dense(a, 1, b, None)
 
 
 @rule("addmm")
 def multiply_and_add(bias: Held, x: Held, matrix: Held, beta: float = 1, alpha: float = 1) -> Held:
     if (bias.shape, bias.is_batch, beta, alpha) == (matrix.shape[1:], False, 1, 1):
-        return _dense(x, 1, matrix, bias)
+        return dense(x, 1, matrix, bias)
     require(beta, "it ignores its first operand")
     return add(times(bias, beta), multiply(x, matrix), alpha)
 
@@ -41,32 +41,7 @@ def multiply_and_add(bias: Held, x: Held, matrix: Held, beta: float = 1, alpha: 
 def multiply_each(x: Held, matrices: Held) -> Held:
     """That is how PyTorch multiplies a strided batch with one matrix."""
     require(not matrices.is_batch and matrices.sizes[0] == 1, "it multiplies two batches")
-    return _dense(x, 2, replace(matrices, shape=(1, *matrices.shape[1:])).reshaped(matrices.shape[1:]), None)
-
-
-@rule("convolution")
-def convolve(
-    x: Held,
-    weight: Held,
-    bias: Held | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Held:
-    kernel, axes = weight.shape[2:], weight.ndim - 2
-    is_pointwise = {*kernel, *stride, groups} == {1} and not (transposed or any(padding))
-    if is_pointwise and not READER.get().keeps_layers:  # a dense layer reads its weights in either order
-        return _dense(x, 1, transpose(weight.reshaped(weight.shape[:2])), bias)
-    settings = {"stride": stride, "padding": padding, "dilation": dilation}
-    settings |= {"output_padding": output_padding} if transposed else {}
-    options = {name: sizes(setting, axes) for name, setting in settings.items()}
-    kind = getattr(linear, f"ConvTranspose{axes}d" if transposed else f"Conv{axes}d")
-    filters = weight.shape[1] * groups if transposed else weight.shape[0]
-    layer = kind(filters, sizes(kernel, axes), **options, groups=groups, bias=bias is not None)
-    return x.on_images(calling(layer, (*channels_last(weight.ndim)[1:], 0), weight=weight, bias=bias))
+    return dense(x, 2, replace(matrices, shape=(1, *matrices.shape[1:])).reshaped(matrices.shape[1:]), None)
 
 
 @rule("embedding")
