@@ -18,7 +18,8 @@ test-all: test test-peers
 # Thousands of random networks against PyTorch, and every pair of batch size and thread count up to 128.
 test-sweep: $(VENV)/.dev $(VENV)/.peers
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --sweep 3000 tests/peers/test_sweep.py tests/test_thread_counts.py \
-	    tests/peers/test_random_graphs.py tests/test_plan_check.py
+	    tests/peers/test_random_graphs.py tests/test_plan_check.py tests/peers/test_torch_programs.py \
+	    tests/peers/test_torch_operators.py
 
 # The kernels again, for each other vector width. Without AVX-512, turning it on and off again gives its tiles on AVX2.
 KERNEL_TESTS := $(BIN)/pytest -q -n auto --maxprocesses 4 tests/kernels

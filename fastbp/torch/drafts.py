@@ -25,6 +25,10 @@ from fastbp.torch.rules.table import Weights
 FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 
 
+def autocast_type() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
 class Roles(NamedTuple):
     """The first axis of `leader` is the batch. So is that of every other input of that size, but for the `weights`."""
 
@@ -77,6 +81,7 @@ class Draft(Reader):
         self._inputs: dict[Node, tuple[Held, Blank, Blank]] = {}  # each with the layout that it needs, and that it has
         self._written: set[Held] = set()
         self._dtype: torch.dtype | None = None
+        self._autocast = autocast_type()
 
     @contextmanager
     def _pretending(self) -> Iterator[None]:
@@ -85,8 +90,7 @@ class Draft(Reader):
 
     def _type_for(self, tensor: torch.Tensor) -> torch.dtype:
         """Where autocast would round a tensor, fastbp keeps it in float32."""
-        is_rounded = torch.is_autocast_enabled("cpu") and tensor.dtype == torch.get_autocast_dtype("cpu")
-        return torch.float32 if is_rounded else tensor.dtype
+        return torch.float32 if tensor.dtype == self._autocast else tensor.dtype
 
     def check(self, tensor: torch.Tensor) -> None:
         super().check(tensor)

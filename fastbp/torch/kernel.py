@@ -16,6 +16,7 @@ from torch.autograd import forward_ad
 from fastbp.runtime import threads
 from fastbp.runtime.segment import Stopped
 from fastbp.torch import plans, replay
+from fastbp.torch.drafts import autocast_type
 from fastbp.torch.held import Unsupported
 from fastbp.torch.memory import Blank, Pool
 from fastbp.torch.passes import Gradients, Passes
@@ -96,7 +97,7 @@ class Kernel:
 
     def _forward(self, context: Any, call: tuple[Any, ...], *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         passes, _, random_state = context.call = call
-        context.autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        context.autocast = autocast_type()
         tape = self._tapes.bytes(passes.workspace_size)
         outputs = passes.forward(tensors, tape, None if random_state is None else random_state.clone())
         context.save_for_backward(*tensors, tape)
@@ -128,5 +129,5 @@ class Kernel:
 
     def _replay(self, context: Any, tensors: Sequence[torch.Tensor], deltas: Sequence[Any]) -> Gradients:
         passes, numbers, random_state = context.call
-        autocast = torch.autocast("cpu", context.autocast or None, enabled=bool(context.autocast))
+        autocast = torch.autocast("cpu", context.autocast, enabled=bool(context.autocast))
         return replay.gradients(autocast(self._eager), passes, (*tensors, *numbers), random_state, deltas)

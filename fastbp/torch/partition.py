@@ -166,13 +166,13 @@ class Partition:
             except Unsupported:
                 self._close(feeding)
         require(tensors_in(node), "it gives no tensor")
-        *first_tries, last_try = self._possible_roles(node)
-        for roles in first_tries:
+        reasons = []
+        for roles in self._possible_roles(node):
             try:
                 return self._open.append(self._start(roles, [node]))
-            except Unsupported:
-                continue
-        self._open.append(self._start(last_try, [node]))
+            except Unsupported as reason:
+                reasons.append(reason)
+        raise reasons[0]
 
     def _start(self, roles: Roles, nodes: Iterable[Node]) -> _OpenRun:
         run = _OpenRun(roles, Draft(roles, self._examples))
@@ -181,13 +181,14 @@ class Partition:
         return run
 
     def _possible_roles(self, node: Node) -> list[Roles]:
-        """Any tensor that is no parameter or buffer may be a batch. If that fails, only the first is."""
+        """Any tensor that is no parameter or buffer may be a batch. If that fails, only the first or the last is."""
         tensors = [each for each in node.all_input_nodes if is_tensor(each) and each not in self._weights]
         tensors = [each for each in tensors if example(each).ndim]
         if len(tensors) < 2:
             return [Roles(next(iter(tensors), None), self._weights)]
         widest = max(tensors, key=lambda each: (example(each).ndim, str(example(each).shape[0]) != "1"))
-        return [Roles(widest, self._weights), Roles(tensors[0], self._weights | set(tensors[1:]))]
+        alone = [Roles(each, self._weights | set(tensors) - {each}) for each in (tensors[0], tensors[-1])]
+        return [Roles(widest, self._weights), *alone]
 
     def _join(self, node: Node, feeding: Sequence[_OpenRun]) -> None:
         """The others are read again, within the one that has got furthest."""

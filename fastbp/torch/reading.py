@@ -114,6 +114,8 @@ class Reader(TorchDispatchMode):
     def read(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         name = name_of_operator(operator)
         require(operator.namespace == "aten" and name in RULES, NO_RULE)
+        if name == "squeeze" and self.knows(args[0]) and self._known[id(args[0])][1] is None:
+            return self.bind(result, None)  # the positions that a pool over signals gives
         self.result, self.arguments = result, args
         args, kwargs = tree_map_only(torch.Tensor, self.held, (args, kwargs))
         rule: Callable[..., Any] = RULES[name]

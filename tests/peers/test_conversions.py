@@ -141,9 +141,45 @@ def test_from_torch_keeps_dropout_and_can_be_saved(tmp_path):
 
 
 def test_from_torch_names_what_it_cannot_convert():
-    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Hardswish(), nn.AdaptiveAvgPool2d(4))
-    with pytest.raises(ValueError, match=r"hardswish, because fastbp has no such layer; adaptive_avg_pool2d, because"):
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Hardshrink(), nn.Softshrink(), nn.Hardshrink(), nn.Softmax(0))
+    message = (
+        r"hardshrink \(2 times\), softshrink, because fastbp has no such operation; softmax, because it works across"
+    )
+    with pytest.raises(ValueError, match=message):
         from_torch(module, torch.zeros(1, 3, 8, 8))
+
+
+def test_from_torch_gives_a_list_where_the_branches_nest():
+    from tests.peers.torch_models import Branchy
+
+    net = from_torch(Branchy(), torch.zeros(1, 3, 12, 12))
+    assert {"Residual", "Concat", "Flatten"} <= {layer.kind for layer in net.layers}
+    fb.Network(list(net.layers), net.input_shape).load_state_dict(net.state_dict())
+
+
+def test_from_torch_with_several_ends_shared_layers_and_parameters():
+    class Towers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.dense = nn.Embedding(7, 3), nn.utils.parametrizations.weight_norm(nn.Linear(3, 4))
+            self.shared, self.gain = nn.Linear(4, 4), nn.Parameter(torch.randn(4))
+
+        def forward(self, ids, x):
+            a, b = self.shared(self.table(ids[:, 0]) @ torch.ones(3, 4)), self.shared(self.dense(x))
+            return {"sum": a + b * self.gain, "log": (a * a + 1).log()}
+
+    module, inputs = Towers(), (torch.tensor([[1, 2], [6, 0], [3, 3]]), torch.randn(3, 3))
+    net = from_torch(module, inputs)
+    assert [layer.kind for layer in net.layers] == ["Embedding", "Dense", "Dense", "Dense"]
+    for name, truth in module(*inputs).items():
+        assert_close(net.predict(inputs)[name], truth.detach())
+
+
+def test_from_torch_refuses_to_untie_weights():
+    module = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+    module[1].weight = module[0].weight
+    with pytest.raises(ValueError, match="share its weight"):
+        from_torch(module, torch.zeros(1, 2, dtype=torch.int64))
 
 
 def test_a_pretrained_resnet18_gives_pytorchs_logits(rng):

@@ -9,7 +9,8 @@ from tests.helpers import assert_close, run_python
 torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from fastbp.torch import backend, explain  # noqa: E402
+from fastbp.runtime import threads  # noqa: E402
+from fastbp.torch import backend, explain, plans  # noqa: E402
 from fastbp.torch.nodes import name_of  # noqa: E402
 from tests.peers.torch_models import Attention, Branchy, Broken, Mixed, Random, signal  # noqa: E402
 
@@ -112,7 +113,7 @@ def both_gradients(model, x, loss=torch.square, **options):
 
 def test_sequences_need_no_change_of_layout():
     calls = both_gradients(Attention().double(), torch.randn(3, 7, 8, dtype=torch.float64))
-    assert calls.count("run_on_fastbp") == 3
+    assert calls.count("run_on_fastbp") == 2
     assert not {"linear", "layer_norm", "gelu", "relu"} & set(calls)
 
 
@@ -137,7 +138,7 @@ def test_sizes_that_vary_stay_on_fastbp():
         x = torch.randn(shape, dtype=torch.float64)
         agree(run(x), model(x))
     torch.compiler.reset()
-    assert both_gradients(model, x, dynamic=True) == ["run_on_fastbp", "softmax"]
+    assert both_gradients(model, x, dynamic=True) == ["run_on_fastbp", "flatten", "softmax"]
 
 
 def test_zeros_without_memory_and_lazily_negated_tensors():
@@ -167,10 +168,15 @@ def test_hundreds_of_parameters_in_one_run():
     assert both_gradients(model, torch.randn(3, 5, dtype=torch.float64)) == ["run_on_fastbp"]
 
 
-def test_second_derivatives_are_refused():
-    x = torch.ones(2, 3, requires_grad=True)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.autograd.grad(torch.compile(nn.Linear(3, 1), backend=backend)(x).sum(), x, create_graph=True)
+@pytest.mark.parametrize("drop", [nn.Dropout(0.3), nn.Dropout2d(0.3)])
+def test_second_derivatives_use_the_masks_that_forward_drew(drop):
+    """Without biases, such a network's output is its input times the gradient, and so is that of the weights."""
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), drop, nn.Flatten(), nn.Dropout(0.5))
+    x = images(4).requires_grad_()
+    y = torch.compile(model.double(), backend=backend)(x).sum()
+    (slope,) = torch.autograd.grad(y, x, create_graph=True)
+    agree((slope * x).sum(), y)
+    agree(*(torch.autograd.grad(each, model[0].weight, retain_graph=True)[0] for each in ((slope * x.data).sum(), y)))
 
 
 def test_outputs_keep_eagers_strides_and_may_be_changed_in_place():
@@ -196,13 +202,10 @@ def test_dropout_follows_pytorchs_seed_and_mode():
 
 def test_explain():
     assert {(p.runs_on, p.reason) for p in explain(Branchy(), images(2).float())} == {("fastbp", "in fused run 1")}
-    report = explain(nn.Sequential(nn.Linear(3, 4), nn.Mish(), nn.Linear(4, 2)), torch.zeros(2, 3))
-    assert [(p.operation, p.runs_on) for p in report] == [
-        ("linear", "fastbp"),
-        ("mish", "PyTorch"),
-        ("linear", "fastbp"),
-    ]
-    assert "because fastbp has no such layer" in str(report)
+    model = nn.Sequential(nn.Linear(3, 4), nn.Hardshrink(), nn.Linear(4, 2), nn.Hardshrink())
+    report = explain(model, torch.zeros(2, 3))
+    assert [(p.operation, p.runs_on) for p in report] == [("linear", "fastbp"), ("hardshrink", "PyTorch")] * 2
+    assert str(report).splitlines()[1:] == ["PyTorch runs 2 (hardshrink), because fastbp has no such operation"]
 
 
 def test_a_changing_batch_size_stays_in_one_run():
@@ -225,3 +228,72 @@ def test_the_backend_needs_no_import_and_leaves_pytorchs_threads_alone():
         print("fastbp" in sys.modules, torch.get_num_threads())
     """
     assert run_python(script).stdout.split() == ["True", "1"]
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The settings of each plan that is made."""
+    settings, program = [], plans.program
+    monkeypatch.setattr(plans, "program", lambda *given: settings.append(given[1]) or program(*given))
+    return settings
+
+
+def test_it_follows_pytorchs_threads_unless_fastbp_has_its_own(planned, monkeypatch):
+    run, x = torch.compile(nn.Linear(300, 400), backend=backend), torch.ones(64, 300)
+    monkeypatch.setattr(threads, "_usable_cpus", lambda: 8)
+    for chosen, pytorchs in [(None, 1), (None, 5), (3, 5)]:
+        monkeypatch.setattr(threads, "_chosen", chosen)
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=pytorchs: count)
+        run(x)
+    assert [settings.sizing.parts for settings in planned] == [1, 5, 3]
+
+
+def test_new_batch_sizes_and_factors_need_no_new_plans(planned):
+    def loss(x, y, factor):
+        return nn.functional.cross_entropy(factor * model(x), y)
+
+    model, run = nn.Linear(6, 5).double(), torch.compile(loss, backend=backend)
+    for batch in range(20, 30):
+        arguments = torch.randn(batch, 6, dtype=torch.float64), torch.arange(batch) % 5, batch / 7
+        agree(run(*arguments), loss(*arguments))
+    assert len(planned) == 2
+
+
+@pytest.mark.parametrize("label", [-1, 5])
+def test_a_label_out_of_range_gives_pytorchs_error(label):
+    run = torch.compile(lambda z, y: nn.functional.cross_entropy(z.tanh(), y), backend=backend)
+    run(torch.ones(2, 5), torch.tensor([0, 4]))
+    with pytest.raises(IndexError, match="out of bounds"):
+        run(torch.ones(2, 5), torch.tensor([0, label]))
+
+
+def test_one_sample_never_meets_stale_weights():
+    model = nn.Sequential(nn.Conv2d(3, 256, 3, 2), nn.BatchNorm2d(256), nn.ConvTranspose2d(256, 2, 3)).double().eval()
+    run, x = torch.compile(model, backend=backend), images(1)
+    for tensor in (*model.parameters(), model[1].running_mean):
+        tensor.detach().numpy()[:] += 0.25
+        with torch.no_grad():
+            agree(run(x), model(x))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("size", [3, 12])
+def test_filters_in_either_memory_format(layout, size):
+    layers = nn.Conv2d(3, 40, (3, 2), padding=1), nn.Conv2d(40, 48, 3, 2, 2, 2), nn.ConvTranspose2d(48, 20, 3, 2, 1)
+    both_gradients(nn.Sequential(*layers).double().to(memory_format=layout), images(1)[..., :size, :size].clone())
+
+
+def test_gradients_that_are_kept_are_never_overwritten():
+    model, x = nn.Linear(300, 300).double(), torch.randn(4, 300, dtype=torch.float64)
+    run = torch.compile(model, backend=backend)
+    kept = [torch.autograd.grad(run(x * scale).sum(), model.weight)[0].numpy() for scale in (1, 2, 3)]
+    assert_close(np.stack(kept), np.multiply.outer([1, 2, 3], x.sum(0).expand(300, 300).numpy()))
+
+
+def test_autocast_runs_on_fastbp_with_eagers_types():
+    model, x = Branchy(), images(4).float()
+    with torch.autocast("cpu"):
+        assert {placement.runs_on for placement in explain(model, x)} == {"fastbp"}
+        y, eager = torch.compile(copy.deepcopy(model), backend=backend)(x), copy.deepcopy(model)(x)
+    assert y.dtype == eager.dtype == torch.bfloat16
+    assert_close(y.detach().float(), model(x).detach().numpy(), 2**-8)

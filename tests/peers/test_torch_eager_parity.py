@@ -2,7 +2,6 @@
 
 import copy
 
-import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -314,11 +313,77 @@ def test_a_batch_of_gradients_for_images_and_parameters():
     check(model, normal(2, 4, 5, 5).contiguous(memory_format=torch.channels_last).requires_grad_(), use=use)
 
 
-def test_a_tangent_in_backward_is_refused():
-    x = normal(3, 4).requires_grad_()
-    y = torch.compile(Program(small_mlp), backend=backend)(x)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        tangent(lambda delta: torch.autograd.grad(y, x, delta)[0], y.detach())
+def test_a_tangent_in_backward():
+    def use(run, _, x):
+        y = run(x)
+        return tangent(lambda delta: torch.autograd.grad(y, x, delta)[0], y.detach())
+
+    check(Program(small_mlp), normal(3, 4).requires_grad_(), use=use)
+
+
+def test_a_gradient_penalty_trains():
+    def use(run, model, x):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            score = run(x)
+            (slope,) = torch.autograd.grad(score.sum(), x, create_graph=True)
+            (score.mean() + (slope.flatten(1).norm(dim=1) - 1).square().mean()).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    check(Program(residual_block), normal(3, 4, 5, 5).requires_grad_(), use=use)
+
+
+def test_a_hooked_activation_gets_its_gradient():
+    def use(run, model, x):
+        seen = []
+        model.norm.register_forward_hook(lambda module, inputs, output: seen.append(output))
+        return torch.autograd.grad(run(x).sum(), seen)
+
+    check(Program(residual_block), normal(3, 4, 5, 5), use=use)
+
+
+def two_heads(m, x):
+    features = m.frozen(x)
+    return m.first(features), m.second(features)
+
+
+def two_passes_through_a_norm(m, x):
+    a, b = (F.batch_norm(h, m.norm.running_mean, m.norm.running_var, training=True) for h in (m.first(x), m.second(x)))
+    return a, b
+
+
+@pytest.mark.parametrize("function", [two_heads, two_passes_through_a_norm])
+def test_separate_graphs_may_go_backward_one_after_the_other(function):
+    def use(run, model, x):
+        for y in run(x):
+            y.sin().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    check(Program(function), normal(3, 4), use=use)
+
+
+@pytest.mark.parametrize("unused", [lambda m, h: m.second(h), lambda m, h: (h * 0).sqrt()])
+def test_an_unused_output_gives_no_gradient_and_no_nan(unused):
+    def function(m, x):
+        h = m.first(x)
+        return h.tanh(), unused(m, h)
+
+    def use(run, model, x):
+        run(x)[0].sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    check(Program(function), normal(3, 4), use=use)
+
+
+def test_an_input_that_backward_does_not_read_may_be_overwritten():
+    def use(run, model, x):
+        h = x * 2
+        h += run(h)
+        return torch.autograd.grad(h.sum(), [x, model.first.weight])
+
+    check(Program(lambda m, x: m.first(x.relu())), normal(3, 4).requires_grad_(), use=use)
 
 
 TINY = {
@@ -387,40 +452,6 @@ def residual_block(m, x):
     ("function", "runs"), [(residual_block, 1), (lambda m, x: (residual_block(m, x), residual_block(m, x * 2)), 2)]
 )
 def test_ordinary_writes_and_shared_layers_cost_no_extra_run(function, runs):
-    placements = [p for p in explain(Program(function), normal(3, 4, 5, 5)) if p.operation != "mul"]
+    placements = explain(Program(function), normal(3, 4, 5, 5))
     assert {p.reason for p in placements} == {f"in fused run {number + 1}" for number in range(runs)}
     check(Program(function), normal(3, 4, 5, 5))
-
-
-STEPS = [
-    lambda m, a, b: m.first(a),
-    lambda m, a, b: m.frozen(a),
-    lambda m, a, b: F.batch_norm(a, m.norm.running_mean, m.norm.running_var, training=True),
-    lambda m, a, b: F.batch_norm(a, m.norm.running_mean, m.norm.running_var),
-    lambda m, a, b: a + b,
-    lambda m, a, b: a.add_(b * 1),
-    lambda m, a, b: a.tanh(),
-    lambda m, a, b: a.view(-1, 4),
-    lambda m, a, b: a.t(),
-    lambda m, a, b: F.dropout(a, training=False),
-    lambda m, a, b: F.leaky_relu(a, 0.5, True),
-    lambda m, a, b: F.hardswish(a, True),
-]
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_random_programs_of_views_and_writes(seed):
-    rng = np.random.default_rng(seed)
-    steps = [(int(rng.integers(len(STEPS))), *rng.integers(1, 4, 2).tolist()) for _ in range(12)]
-
-    def function(m, x):
-        tensors = [x * 1, x * 2, x * 3]
-        for step, first, second in steps:
-            tensors.append(STEPS[step](m, tensors[-first], tensors[-second]))
-        return tensors[-3:]
-
-    def use(run, model, x):
-        with torch.no_grad():
-            return run(x), model.state_dict()
-
-    check(Program(function), normal(4, 4), use=use)

@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fastbp.graph.ops.shapes import Concatenate, Pad, Slice
 from fastbp.graph.symbolic import emit, real
 from fastbp.torch.held import Held, combine, largest, replaced, require
@@ -133,9 +135,10 @@ def repeat(x: Held, counts: Sequence[int]) -> Held:
     return x
 
 
-@rule("copy")
-def copy(target: Held, source: Held, non_blocking: bool = False) -> Held:
-    return convert(source).expanded(target.shape)
+@rule("copy", "fill", "zero")
+def replace_all(old: Held, new: Any = 0, non_blocking: bool = False) -> Held:
+    """The old values get a gradient of zeros, which to an optimizer is not the same as none."""
+    return combine(np.where, False, old, new)
 
 
 @rule("slice_scatter")
@@ -144,7 +147,7 @@ def overwrite(x: Held, new: Held, dim: int = 0, start: Any = None, end: Any = No
     span = range(x.shape[dim])[start:end]
     before = [part(x, dim, 0, span.start)] if span.start else []
     after = [part(x, dim, span.stop)] if span.stop < x.shape[dim] else []
-    return concatenate([*before, new, *after], dim)
+    return concatenate([*before, new, *after], dim) if before or after else replace_all(x, new)
 
 
 @rule("select_scatter")
@@ -201,11 +204,8 @@ def _filled(number: float) -> Held:
     return Held.filled(READER.get().result.shape, number)
 
 
-rule("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros", "zero")(lambda *_, **__: _filled(0))
+rule("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros")(lambda *_, **__: _filled(0))
 rule("ones", "ones_like", "new_ones")(lambda *_, **__: _filled(1))
 
 
-@rule("full", "full_like", "new_full", "fill", "scalar_tensor")
-def full(*arguments: Any, **_: Any) -> Held:
-    filler = arguments[-1]
-    return convert(filler).expanded(READER.get().result.shape) if isinstance(filler, Held) else _filled(filler)
+rule("full", "full_like", "new_full", "scalar_tensor")(lambda *arguments, **_: _filled(arguments[-1]))
