@@ -16,7 +16,7 @@ CROSS_COMPILE = """
     with mock.patch.object(llvm, "get_process_triple", lambda: {triple!r}):
         with mock.patch.object(numba.config, "CPU_FEATURES", {features!r}):
             import fastbp as fb
-    from fastbp.runtime import compiler, pool, segment
+    from fastbp.runtime import compiler, pipeline, pool, segment
     from tests.helpers import training_program
 
     llvm.initialize_all_targets()
@@ -24,7 +24,9 @@ CROSS_COMPILE = """
     machine = llvm.Target.from_triple({triple!r}).create_target_machine(features={features!r})
 
     def assemble(function, description):
-        module = llvm.parse_assembly(compiler.lowered(function, description, False).library.get_llvm_str())
+        plain = getattr(function, "py_func", function)
+        lowered = pipeline.lowered(plain, compiler.numba_types(description), compiler.OPTIONS)
+        module = llvm.parse_assembly(lowered.library.get_llvm_str())
         module.triple, module.data_layout = {triple!r}, str(machine.target_data)
         print(machine.emit_assembly(module))
         return 0

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import threadpoolctl
 
 import fastbp as fb
 from fastbp.runtime import threads
-from tests.helpers import run_python
+from tests.helpers import parts_of, run_python
 
 
 def in_another_thread(function, *arguments):
@@ -98,23 +99,41 @@ def test_the_default_respects_the_environment(environment, preamble):
 
 
 @pytest.mark.parametrize(
-    ("files", "expected"),
+    ("groups", "files", "expected"),
     [
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "max 100000\n"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ("0::/", {"cpu.max": "250000 100000\n"}, 3),
+        ("0::/", {"cpu.max": "max 100000\n"}, 32),
+        ("0::/jobs/7", {"jobs/7/cpu.max": "500000 100000\n"}, 5),
+        ("0::/jobs/7", {"jobs/7/cpu.max": "max 100000\n", "jobs/cpu.max": "400000 100000\n"}, 4),
+        ("0::/jobs/7", {"jobs/8/cpu.max": "100000 100000\n"}, 32),
+        ("2:cpu,cpuacct:/docker/a", {"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ("2:cpu:/a\n0::/", {"cpu/a/cpu.cfs_quota_us": "200000\n", "cpu/a/cpu.cfs_period_us": "100000\n"}, 2),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 32),
     ],
 )
-def test_the_default_respects_a_containers_quota(tmp_path, monkeypatch, files, expected):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
+def test_the_default_is_the_physical_cores_within_the_quota(tmp_path, monkeypatch, groups, files, expected):
+    for name, text in {**files, "own": groups}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(threads, "CGROUPS", tmp_path)
+    monkeypatch.setattr(threads, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(threads, "available_cpus", lambda: range(64))
+    monkeypatch.setattr(threads, "_usable_cpus", threads._usable_cpus.__wrapped__)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64 if logical else 32)
     monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 64)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert threads._default.__wrapped__() == expected
+
+
+def test_threadpoolctl_limits_the_threads_and_then_leaves_no_trace(monkeypatch):
+    monkeypatch.setattr(threads, "_chosen", None)
+    monkeypatch.setattr(threads, "_default", lambda: 6)
+    net = fb.Network([fb.Dense(9)], 9)
+    with threadpoolctl.threadpool_limits(2):
+        assert parts_of(net, 64) == 2
+    with threadpoolctl.threadpool_limits(1, user_api="blas"):
+        assert parts_of(net, 64) == 6
+    assert threads.following(1) == 1
 
 
 def test_the_process_is_left_as_it_was(threading_layer):

@@ -20,6 +20,7 @@ from fastbp.simd.functions import multiply_add
 from fastbp.simd.memory import (
     address_of,
     combine_with,
+    inside_or,
     lanes,
     load,
     load_like,
@@ -29,6 +30,7 @@ from fastbp.simd.memory import (
     offset_of,
     prefetch,
     prefetch_far,
+    rows_at,
     square_tile,
     store,
     store_tile,
@@ -37,6 +39,7 @@ from fastbp.simd.memory import (
     unless_null,
     zeros,
 )
+from fastbp.simd.pairs import multiply_add_pairs
 from fastbp.simd.system import finish_first
 from fastbp.simd.values import Tile, TileShape
 
@@ -75,6 +78,13 @@ class Right(NamedTuple):
     may_overrun: Index = 1  # None if memory ends with the last column, which takes a kernel of its own
 
 
+class Units(NamedTuple):
+    """For operands that are pairs of 16-bit integers: what 1 stands for in each row of A, and in each column of B."""
+
+    rows: Pointer
+    columns: Pointer
+
+
 class Result(NamedTuple):
     """C[g, i, j] = data[g·step + rows[i] + j]"""
 
@@ -82,6 +92,7 @@ class Result(NamedTuple):
     rows: Pointer
     step: Index = 0
     accumulate: Index = 0
+    units: Units | None = None
 
 
 class Extents(NamedTuple):
@@ -92,6 +103,8 @@ class Extents(NamedTuple):
     depth_block: int  # sums go to memory after this many terms, which bounds the rounding error
     column_block: int  # a block of B, depth_block × column_block, stays in the core's cache while the rows go by
     next_group: tuple[int, int, int] = (0, 0, 0)  # numbers of its A, B and C to fetch, where they are not in cache
+    top: Index = 0  # with `bottom`, the terms that this call adds, if others add the rest
+    bottom: Index = 2**62
 
 
 class Finish(NamedTuple):
@@ -112,10 +125,10 @@ def add_outer(
     shape: TileShape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...], b_row: Vector, left: Index
 ) -> Vector:
     """The micro-kernel's one step: sums[i, j] + a[a_rows[i]]·b_row[j]."""
-    new_rows = []
+    new_rows, add = [], multiply_add if sums.dtype.kind == "f" else multiply_add_pairs
     for offset, row in zip(a_rows, sums.split(), strict=True):
         factor = load_like(row, a + left + offset) if isinstance(shape, Depthwise) else a[offset]
-        new_rows.append(multiply_add(factor, b_row, row))
+        new_rows.append(add(factor, b_row, row))
         finish_first(new_rows[-1])
     return Tile.stack(new_rows)
 
@@ -130,6 +143,23 @@ def fetch_ahead(a: Left, row: Index, k: Index) -> None:
 def fetch_tile(shape: TileShape, base: Pointer, rows: tuple[Index, ...]) -> None:
     for row, column in itertools.product(rows, range(0, shape.width, 64 // base.dtype.itemsize)):
         prefetch(base + row + column)
+
+
+@formula
+def in_floats(sums: Vector, units: Units | None, row: Index, rows: Index, column: Index) -> Vector:
+    """For a tile from this row, of `rows`, and this column."""
+    if units is None:
+        return sums
+    own_rows, columns = rows_at(sums.shape, 1, row, rows), load_like(sums, units.columns + column)
+    pairs = zip(sums.astype(columns.dtype).split(), own_rows, strict=True)
+    return Tile.stack([line * units.rows[number] * columns for line, number in pairs])
+
+
+@formula
+def moved(finish: Finish, start: Index) -> Finish:
+    """For the part of C from this column on. A null bias stays null."""
+    bias = None if finish.bias is None else inside_or(0, address_of(finish.bias), finish.bias + start, finish.bias)
+    return Finish(bias, finish.function, None if finish.saved is None else finish.saved + start)
 
 
 @formula
@@ -150,6 +180,13 @@ def finished(
 
 
 @kernel
+def even_step(count: int, most: int, grain: int) -> int:
+    """The size of the fewest equal pieces of at most this size, which like `most` is a multiple of the grain."""
+    pieces = max(1, -(-count // most))
+    return max(1, -(-count // (pieces * grain))) * grain
+
+
+@kernel
 def list_next_group(urgent: Pointer, a: Left, b: Right, c: Result, size: Extents, group: int) -> None:
     a_count, b_count, c_count = size.next_group
     if a_count + b_count + c_count and group < size.groups:
@@ -166,13 +203,13 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
 
     B's rows are read in whole tiles, so memory must be readable that far if it `may_overrun`.
     """
-    urgent = local(LIST_WORDS, errands)
+    urgent, last = local(LIST_WORDS, errands), min(size.depth, size.bottom)
     list_errand(urgent, 0, 0, 0, 0)
     for group in range(size.groups):
         list_next_group(urgent, a, b, c, size, group + 1)
         for first in range(0, size.columns, size.column_block):
-            for top in range(0, max(size.depth, 1), size.depth_block):
-                bottom = min(top + size.depth_block, size.depth)
+            for top in range(size.top, max(last, 1), size.depth_block):
+                bottom = min(top + size.depth_block, last)
                 for row in range(0, size.rows, shape.rows):
                     a_rows = look_up(shape, a.rows, row, size.rows)
                     c_rows = look_up(shape, c.rows, row, size.rows)
@@ -181,7 +218,7 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                         start, count = group * c.step + left, size.columns - left
                         if bottom - top >= 32:  # long enough for C's tile to arrive
                             fetch_tile(shape, c.data + start, c_rows)
-                        sums = zeros(shape, c.data)
+                        sums = zeros(shape, b.data)
                         first_list = errands if is_done(urgent) else urgent
                         wanted, pace = take_errand(first_list, bottom - top, shape.rows * shape.width)
                         for k in range(top, bottom):
@@ -191,11 +228,12 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                             a_column = a.data + (group * a.step + offset_of(a.columns, k))
                             b_row = row_of(b, sums, panel + offset_of(b.stride, k), count)
                             sums = add_outer(shape, sums, a_column, a_rows, b_row, left)
+                        results = in_floats(sums, c.units, row, size.rows, left)
                         if c.accumulate or top:
-                            sums = plus_tile(sums, c.data + start, c_rows, count)
+                            results = plus_tile(results, c.data + start, c_rows, count)
                         if bottom == size.depth:
-                            sums = finished(sums, finish, start, start, c_rows, count)
-                        store_tile(c.data + start, c_rows, sums, count)
+                            results = finished(results, finish, start, start, c_rows, count)
+                        store_tile(c.data + start, c_rows, results, count)
 
 
 def _panels(columns: Index, width: int, spread: int) -> list[Along | int]:

@@ -5,7 +5,8 @@ It adds the others in the order of `matmul.multiply`, and so gives the same numb
 
 from typing import NamedTuple
 
-from fastbp.kernels.matmul import Extents, Finish, Left, Result, Right, finished, multiply, plus_tile
+from fastbp.kernels.matmul import Extents, Finish, Left, Result, Right, even_step, finished, multiply, plus_tile
+from fastbp.kernels.mixed import Room, multiply_mixed
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.fetching import take_errand
 from fastbp.runtime.footprints import FOOTPRINTS, footprint
@@ -136,24 +137,17 @@ def add_stretch(
 
 
 @kernel
-def even_step(count: int, most: int) -> int:
-    """The size of the fewest equal pieces of at most this size."""
-    pieces = -(-count // most)
-    return -(-count // pieces)
-
-
-@kernel
 def multiply_nonzeros(
     shape: TileShape, a: Left, b: Right, c: Result, size: Extents, finish: Finish, errands: Pointer, partial: Pointer
 ) -> None:
     wide = panels_of(shape)
-    span, most_rows = wide.rows * wide.width, even_step(size.rows, MOST_ROWS)
+    span, most_rows = wide.rows * wide.width, even_step(size.rows, MOST_ROWS, 1)
     for left in range(0, size.columns, span):
         right = min(left + span, size.columns)
         panels = strided(wide, shape.width * b.spread, -((left - right) // shape.width))
         for top in range(0, size.depth, size.depth_block):
             bottom = min(top + size.depth_block, size.depth)
-            stretch = even_step(bottom - top, STRETCH)
+            stretch = even_step(bottom - top, STRETCH, 1)
             for first in range(0, size.rows, most_rows):
                 rows = min(most_rows, size.rows - first)
                 for k in range(top, bottom, stretch):
@@ -182,15 +176,19 @@ def multiply_skipping(
     errands: Pointer,
     partial: Pointer,
     most_share: float,
+    room: Room | None,
 ) -> None:
     """As `multiply`, for one group, a packed B, and tables of rows, each of which is contiguous.
 
     It skips zeros if at most this share of A is not zero. `partial` is room for `MOST_ROWS` × `VECTORS` vectors.
+    Otherwise, if it has `room`, it is `multiply_mixed`.
     """
     if nonzero_share(a, size) <= most_share:
         multiply_nonzeros(shape, a, b, c, size, finish, errands, partial)
-    else:
+    elif room is None:
         multiply(shape, a, b, c, size, finish, errands)
+    else:
+        multiply_mixed(shape, a, b, c, size, finish, errands, room)
 
 
 footprint(multiply_skipping)(FOOTPRINTS[multiply])

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastbp.kernels import matmul, skipping
+from fastbp.kernels import matmul, mixed, skipping
 from fastbp.kernels.matmul import Extents, Packing, Right
-from fastbp.lowering import thresholds
+from fastbp.lowering import mixing, thresholds
 from fastbp.lowering.shares import padded
 from fastbp.runtime.fetching import ERRANDS
 from fastbp.runtime.plan import Block, Plan
 from fastbp.runtime.symbols import Affine, Reference, Tensor
 from fastbp.simd.bridge import Index
-from fastbp.simd.cpu import CPU
+from fastbp.simd.cpu import CPU, PAIRS
 from fastbp.simd.values import TileShape
 
 
@@ -57,6 +57,11 @@ class View:
     def is_matrix(self) -> bool:
         """Whether it is the tensor itself, with a row for each pixel."""
         return self.taps.tolist() == [0] and not self.depthwise and self.is_whole
+
+    @property
+    def has_whole_lines(self) -> bool:
+        """Whether its columns are contiguous, a cache line at a time."""
+        return not self.depthwise and (len(self.taps) == 1 or self.channels % thresholds.LINE == 0)
 
     def row_table(self, samples: int) -> np.ndarray:
         return np.concatenate([grid(steps(samples, self.tensor.size), self.rows), steps(thresholds.AHEAD, 0)])
@@ -160,13 +165,21 @@ def can_skip(plan: Plan, tile: TileShape, rows: int, columns: int, depth: int) -
     return is_large and fills_sums and skipping.VECTORS % tile.vectors == 0
 
 
-def add_product(block: Block, *operands: Any, skips: bool = False, **profile: Any) -> None:
-    """Calls `multiply` or, if it `skips`, the form of it that looks for zeros."""
+def add_product(
+    block: Block, tile: TileShape, *operands: Any, skips: bool = False, mixes: mixing.Call | None = None, **profile: Any
+) -> None:
+    """Calls `multiply`; if it `skips`, the form that looks for zeros; and if it `mixes`, perhaps that on 16 bits."""
+    plan, arguments = block.plan, (tile, *operands, ERRANDS)
+    room = mixing.room_for(plan, tile, mixes) if mixes and mixing.pays(plan, tile, mixes) else None
     if skips:
-        partial = block.plan.scratch(skipping.MOST_ROWS * skipping_width(block.plan))
-        block.call(skipping.multiply_skipping, *operands, ERRANDS, partial, thresholds.SKIPPING_SHARE, **profile)
+        partial = plan.scratch(skipping.MOST_ROWS * skipping_width(plan))
+        share = thresholds.SKIPPING_SHARE / (PAIRS.speed if room else 1)
+        profile["fused"] = (*profile.get("fused", ()), "multiply_mixed") if room else profile.get("fused", ())
+        block.call(skipping.multiply_skipping, *arguments, partial, share, room, **profile)
+    elif room:
+        block.call(mixed.multiply_mixed, *arguments, room, **profile)
     else:
-        block.call(matmul.multiply, *operands, ERRANDS, **profile)
+        block.call(matmul.multiply, *arguments, **profile)
 
 
 def unpacked(data: Reference, stride: int, columns: int, tile: TileShape, step: int = 0) -> Right:

@@ -13,7 +13,7 @@ import numpy as np
 from fastbp.kernels import dots, matmul, sums
 from fastbp.kernels.matmul import Extents, Left, Packing, Result, Right
 from fastbp.kernels.transposing import Stack, transpose
-from fastbp.lowering import thresholds
+from fastbp.lowering import mixing, thresholds
 from fastbp.lowering.epilogues import NOTHING, Epilogue, finish_in_place
 from fastbp.lowering.operands import (
     Piece,
@@ -58,6 +58,8 @@ class _Product:
         self.reads_in_place = can_stay and self.rows <= (
             2 * thresholds.FEW_ROWS * plan.parts if self.is_small else thresholds.FEW_ROWS
         )
+        self.mixes = mixing.pays(plan, self.tile, mixing.Call(self.rows, self.columns, self.depth))
+        self.growth = thresholds.MIXED_GROWTH if self.mixes else 1
         self.is_plain = self.is_whole and weights.is_matrix and a.is_matrix and c.is_whole
 
     def _can_skip(self, rows: int, columns: int) -> bool:
@@ -94,9 +96,9 @@ class _Product:
         finish = self.epilogue.finish(self.plan.dtype, rows.sample, columns.first)
         flops = 2 * weights.groups * self.plan.capacity * len(a.rows) * depth * self.columns * rows.portion
         skips = self._can_skip(rows.capacity, columns.capacity)
-        add_product(
-            block, self.tile, left, b, result, size, finish, fused=self.epilogue.bodies, flops=flops, skips=skips
-        )
+        mixes = mixing.Call(rows.capacity, columns.capacity, depth) if a.has_whole_lines else None
+        operands = self.tile, left, b, result, size, finish
+        add_product(block, *operands, fused=self.epilogue.bodies, flops=flops, skips=skips, mixes=mixes)
 
     def by_rows(self) -> None:
         """Each part takes its own samples through all of W."""
@@ -109,7 +111,7 @@ class _Product:
         else:
             b = weights.pack_shared(plan, plan.split(self.columns, width), width)
         sample_size = self.a.tensor.size + self.c.tensor.size
-        least_samples = max(self.least_samples, thresholds.LEAST_ROWS / self.per_sample)
+        least_samples = max(self.least_samples, self.growth * thresholds.LEAST_ROWS / self.per_sample)
         for piece in self.pieces:
             per_sample = len(piece.a.rows)
             block = plan.rows(per_sample, math.ceil(sample_size / per_sample), math.ceil(least_samples * per_sample))
@@ -118,7 +120,7 @@ class _Product:
     def by_columns(self) -> None:
         """Each part takes all samples through its own columns of W."""
         plan, tile, depth = self.plan, self.tile, self.depth
-        chunk = self._sizes(self.rows, self.columns, depth, depth).column_block
+        chunk = self._sizes(self.rows, self.columns, depth, depth).column_block * self.growth
         kept = plan.folds_constants and self.weights.pack_shared(plan, plan.split(self.columns, tile.width), tile.width)
         grain = skipping_width(plan) if self._can_skip(self.rows, self.columns // plan.parts) else tile.width
         # All pieces use the same columns of W, so they are shared out by whole samples.
@@ -151,7 +153,9 @@ class _Product:
         result = Result(shares.own, steps(self.rows, columns), 0, block.resumed)
         size = self._sizes(self.batch_rows, columns, block.count, block.capacity)
         skips = self._can_skip(self.rows, columns)
-        add_product(block, tile, left, b, result, size, NOTHING.finish(plan.dtype), flops=self.flops, skips=skips)
+        mixes = mixing.Call(self.rows, columns, block.capacity) if a.has_whole_lines else None
+        operands = tile, left, b, result, size, NOTHING.finish(plan.dtype)
+        add_product(block, *operands, flops=self.flops, skips=skips, mixes=mixes)
         adding = plan.elements(y)
         own = adding.of(Tensor(shares.data, y.shape))
         adding.call(sums.sum_parts, own, shares.stride, block.parts, adding.of(y), adding.count)

@@ -24,6 +24,15 @@ SKIPPING_ROWS = 48  # to repay fetching B into the first cache
 SKIPPING_DEPTH = 64
 SKIPPING_WEIGHTS = 2**16  # in a layer, to repay compiling the kernel
 
+# 16-bit operands. Costs are in multiply-adds of float32.
+ROUNDING_COST = 8  # of one number
+LINE_COST = 500  # of a row's scale
+SCALING_COST = 4  # of one result, after each block of terms
+WORTH_MIXING = 0.9  # the share of float32's cost under which they are taken
+MIXED_BLOCKS = 1.5  # cache blocks that the rounded B may fill
+MIXED_GROWTH = 4  # of the blocks that a call gets, over which its rounding is spread
+MIXED_TILE_GROWTH = 2  # and of Winograd's, whose transforms suffer once they leave the cache
+
 # Gradients of weights
 TRANSPOSED_DEPTH_BLOCK = 128  # each term of Aᵀ takes a cache line
 UNPACKED_ROWS = 6 * LEAST_ROWS  # from which on a part reads Aᵀ where it lies
@@ -78,7 +87,7 @@ FAINT_OUTPUT = 1 / 3
 FAINT_GRADIENT = 1 / 16  # δ varies more from pixel to pixel than activations do
 FAINT_ROW, FAINT_LONG_ROW, LONG_ROW = 1 / 3, 3 / 4, 24  # so many channels are never all that faint by chance
 # The most rounding in a result, over its bulk. In float64, the transforms' own coefficients add to it.
-NOISE = {"float32": 2.5e-7, "float64": 4e-15}
+NOISE = {"float32": 2.5e-7, "float64": 4e-15, "mixed": 1.5e-4}
 
 # Pools and element-wise work
 MOST_UNROLLED_TAPS = 9  # of a window that gets a kernel of its own

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from fastbp.kernels.matmul import Left, Result, Right
 from fastbp.kernels.transposing import Stack, transpose
-from fastbp.lowering import thresholds
+from fastbp.lowering import mixing, thresholds
 from fastbp.lowering.epilogues import NOTHING
 from fastbp.lowering.operands import (
     Piece,
@@ -68,7 +68,8 @@ def gradient_by_samples(plan: Plan, pieces: Sequence[Piece], out: Reference, sam
     columns = filters // whole.groups
     tile = choose_tile(plan.dtype, len(whole.columns), columns, whole.depthwise)
     per_sample = len(whole.rows) if len(pieces) == 1 else 1
-    least = thresholds.LEAST_ROWS if len(pieces) == 1 else samples
+    pays = mixing.pays(plan, tile, mixing.Call(len(whole.columns), columns, plan.capacity * len(whole.rows), False))
+    least = thresholds.LEAST_ROWS * (thresholds.MIXED_GROWTH if pays else 1) if len(pieces) == 1 else samples
     block = plan.rows(per_sample, math.ceil((whole.tensor.size + delta.size) / per_sample), least)
     shares = Shares(plan, len(whole.columns) * filters)
     ahead = thresholds.AHEAD if whole.channels >= 2 * LINE and not whole.depthwise else None
@@ -84,7 +85,9 @@ def gradient_by_samples(plan: Plan, pieces: Sequence[Piece], out: Reference, sam
         depth = block.count * (len(a.rows) // per_sample)
         size = blocked(plan, tile, a.groups, rows, columns, depth, thresholds.TRANSPOSED_DEPTH_BLOCK)
         flops = 2 * plan.capacity * len(a.rows) * filters * rows
-        add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
+        most_depth = block.capacity * (len(a.rows) // per_sample)
+        mixes = mixing.Call(rows, columns, most_depth, is_along=False) if a.has_whole_lines else None
+        add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops, mixes=mixes)
     if plan.parts > 1:
         shares.add_up(block.parts, out)
 
@@ -114,7 +117,8 @@ def _gradient_by_channels(plan: Plan, tile: TileShape, a: View, delta: Tensor, o
         for tap in range(taps.first, taps.first + taps.count):
             left = Left(strips + int(a.taps[tap]) // channels * LINE, channel_table, pixel_table, 0, thresholds.AHEAD)
             result = Result(out + (block.first + tap * a.channels) * filters, steps(block.capacity, filters))
-            add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops)
+            mixes = mixing.Call(block.capacity, filters, most_depth, is_along=False)
+            add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops, mixes=mixes)
 
 
 def _gradient_by_transposing(plan: Plan, tile: TileShape, a: Tensor, delta: Tensor, out: Reference) -> None:
@@ -131,4 +135,5 @@ def _gradient_by_transposing(plan: Plan, tile: TileShape, a: Tensor, delta: Tens
     result = Result(out + block.first * filters, steps(block.capacity, filters))
     size = blocked(plan, tile, 1, block.count, filters, depth, most_depth)
     flops = 2 * most_depth * a.channels * filters
-    add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops, skips=True)
+    operands = tile, left, right, result, size, NOTHING.finish(plan.dtype)
+    add_product(block, *operands, flops=flops, skips=True, mixes=mixing.Call(block.capacity, filters, most_depth))

@@ -20,7 +20,7 @@ from fastbp.kernels.images import Image
 from fastbp.kernels.matmul import Extents, Finish, Left, Result, Right
 from fastbp.kernels.mending import mend_gradient
 from fastbp.kernels.winograd import Audit, Spectrum
-from fastbp.lowering import thresholds
+from fastbp.lowering import mixing, thresholds
 from fastbp.lowering.cook_toom import Matrices
 from fastbp.lowering.epilogues import Epilogue
 from fastbp.lowering.mending import doubt_list, image_of, mend_pixels, windows_of
@@ -77,7 +77,10 @@ class Passes:
         own_columns = max(outputs // plan.parts, 2 * CPU.lanes(plan.dtype)) if self.is_large else outputs
         self.tile = choose_tile(plan.dtype, self.tiles, min(outputs, own_columns))
         tile_bytes = tiling.frequencies * (inputs + outputs) * plan.dtype.itemsize
-        self.block_tiles = max(thresholds.LEAST_BLOCK_TILES, CPU.block_bytes // tile_bytes)
+        self.mixes = mixing.pays(plan, self.tile, mixing.Call(self.tiles, outputs, inputs))
+        growth = thresholds.MIXED_TILE_GROWTH if self.mixes else 1
+        self.block_tiles = max(growth * thresholds.LEAST_BLOCK_TILES, CPU.block_bytes // tile_bytes)
+        self.block_channels = growth * thresholds.CHANNEL_BLOCK
 
     def _own_spectrum_blocks(self) -> int:
         """Each part sums its own gradient spectrum only if that is small, or there are few parts."""
@@ -122,10 +125,13 @@ class Passes:
         is_far = all_bytes > thresholds.FAR_SPECTRA * CPU.block_bytes
         return size._replace(next_group=counts) if is_far else size
 
+    def _mixing(self, rows: int, columns: int, depth: int, is_along: bool) -> mixing.Call | None:
+        return mixing.Call(rows, columns, depth, is_along) if self.mixes else None
+
     def _audit(self, along: Sequence[Matrices], tiles: int, faint: float, is_gradient: bool) -> Audit:
         bulk = math.prod(matrices.bulk() for matrices in along)
         pixels = math.prod(matrices.result.outputs for matrices in along)
-        noise = thresholds.NOISE[self.plan.dtype.name] if is_gradient else None
+        noise = thresholds.NOISE["mixed" if self.mixes else self.plan.dtype.name] if is_gradient else None
         return Audit(doubt_list(self.plan, tiles * pixels), faint / bulk, noise)
 
     def _convolve(self, block: Block, x: Spectrum, filters: Right, job: Convolve, tiles: Tiles) -> None:
@@ -139,7 +145,8 @@ class Passes:
         size = blocked(plan, self.tile, tiling.frequencies, tiles.count, y.channels, self.inputs, self.inputs)
         size = self._fetching(size, tiles.capacity * x.stride, filters.step, tiles.capacity * products.stride)
         flops = self.flops * (tiles.capacity / self.tiles if self.is_large else 1)
-        add_product(block, self.tile, left, filters, result, size, Finish(), flops=flops)
+        mixes = self._mixing(tiles.capacity, block.capacity if self.is_large else self.outputs, self.inputs, True)
+        add_product(block, self.tile, left, filters, result, size, Finish(), flops=flops, mixes=mixes)
         finish = job.epilogue.finish(plan.dtype, block.sample, column)
         faint = thresholds.FAINT_GRADIENT if job.is_gradient else thresholds.FAINT_OUTPUT
         audit = self._audit(tiling.along, tiles.capacity, faint, job.is_gradient)
@@ -159,7 +166,8 @@ class Passes:
         size = blocked(self.plan, tile, self.tiling.frequencies, y.channels, self.inputs, tiles.count, tiles.capacity)
         size = self._fetching(size, tiles.capacity * spectrum.stride, tiles.capacity * x.stride, channels * self.inputs)
         right = Right(x.data, x.stride, 1, x.plane)
-        add_product(block, tile, left, right, result, size, Finish(), flops=self.flops)
+        mixes = self._mixing(channels, self.inputs, tiles.capacity, is_along=False)
+        add_product(block, tile, left, right, result, size, Finish(), flops=self.flops, mixes=mixes)
 
     def _filter_gradient(self, block: Block, spectrum: Spectrum, job: Correlate) -> None:
         """The inverse transform, for the block's channels of y."""
@@ -208,7 +216,7 @@ class Passes:
             self._filter_gradient(block, total, correlation)
 
     def _correlate_by_channels(self, spectrum: Spectrum, job: Correlate) -> None:
-        block = self.plan.split(self.outputs, LINE, thresholds.CHANNEL_BLOCK)
+        block = self.plan.split(self.outputs, LINE, self.block_channels)
         image = image_of(job.y, self.tiling.partner, 0, block.first, block.count)
         total = self._planes(self.plan.scratch, block.capacity, self.inputs)
         self._correlate(block, spectrum, image, Tiles(0, self.batch_tiles, self.tiles), total, 0)
@@ -225,7 +233,8 @@ class Passes:
             out = total.data + (own.first * total.plane + block.first * row)
             result = Result(out, steps(block.capacity, row), total.plane)
             size = blocked(plan, tile, own.count, block.count, row, self.batch_tiles, self.tiles)
-            add_product(block, tile, left, right, result, size, Finish(), flops=self.flops * own.portion)
+            mixes = self._mixing(block.capacity, row, self.tiles, is_along=False)
+            add_product(block, tile, left, right, result, size, Finish(), flops=self.flops * own.portion, mixes=mixes)
         block = plan.split(self.outputs)
         self._filter_gradient(block, total._replace(data=total.data + block.first * row), job)
 
@@ -237,9 +246,7 @@ class Passes:
         elif correlation:
             self._correlate_by_frequencies(spectrum, correlation)
         if convolution:
-            for block, own in plan.split_both(
-                self.outputs, self.tile.width, thresholds.CHANNEL_BLOCK, self.batch_tiles
-            ):
+            for block, own in plan.split_both(self.outputs, self.tile.width, self.block_channels, self.batch_tiles):
                 plane = odd_lines(block.capacity * self.inputs)
                 filters = Right(plan.scratch(tiling.frequencies * plane), self.tile.width, self.inputs, plane)
                 self._filter_spectrum(block, convolution.weights, filters.data, plane)

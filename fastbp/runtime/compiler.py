@@ -5,73 +5,71 @@ nothing that an earlier one used. An argument is a pointer, an integer or a floa
 `Static` (no word), or a tuple of those.
 """
 
-import gc
+import ctypes
 import hashlib
+import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
+import numba
 import numpy as np
-from llvmlite.binding import ffi, parse_assembly
 from numba import types
-from numba.core import codegen, compiler, config
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.dispatcher import Dispatcher
-from numba.core.registry import cpu_target
 from numba.core.typing import templates
 from numba.extending import lower_builtin
 from numba.np.numpy_support import from_dtype
 
 from fastbp.runtime import cache as disk
+from fastbp.runtime import public_way
 from fastbp.runtime.symbols import Affine, Reference
-from fastbp.simd.bridge import PointerType, StaticType, entry_module
+from fastbp.simd.bridge import Pointer, PointerType, StaticType
 from fastbp.simd.values import Static
+
+NEWEST_KNOWN_NUMBA = 0, 68
 
 # Kernels own no arrays and raise nothing, so they need neither reference counts nor Python wrappers.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
-# A child forked while another thread compiles, or frees one of LLVM's objects, would wait for these locks for ever.
-for _lock in (ffi.lib._lock._lock, global_compiler_lock) if hasattr(os, "register_at_fork") else ():
+if hasattr(os, "register_at_fork"):  # or a child forked while another thread compiles would wait for ever
+    _lock = global_compiler_lock
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-class _Library(codegen.JITCodeLibrary):
-    """Numba would optimise a kernel three times. Once is enough for code that is vectorised and unrolled as written."""
-
-    def _optimize_functions(self, ll_module: Any) -> None:
-        ll_module.data_layout = self._codegen._data_layout
-
-    def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager()
-        passes.run(self._final_module, builder)
+def _double(number: Pointer) -> None:
+    number[0] *= 2
 
 
-class _InlinedLibrary(_Library):
-    """Of a kernel that another calls. It is optimised, and becomes machine code, as a part of that one."""
+def _works(pipeline: Any) -> bool:
+    """Whether a kernel comes through all its steps, and then computes."""
+    kinds, number = (PointerType(types.int64),), ctypes.c_int64(21)
+    pipeline.inlined(_double, kinds, OPTIONS)
+    _, saved = pipeline.build(_double, kinds, OPTIONS, "fastbp_trial")
+    entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(pipeline.load(saved, "fastbp_trial"))
+    entry(ctypes.byref(ctypes.pointer(number)))
+    return number.value == 42
 
-    def _optimize_final_module(self) -> None:
+
+@cache
+@global_compiler_lock
+def toolchain() -> Any:
+    """The module that compiles: `pipeline`, unless that fails on a Numba newer than we know."""
+    if numba.version_info.short <= NEWEST_KNOWN_NUMBA:
+        return importlib.import_module("fastbp.runtime.pipeline")
+    try:
+        if _works(pipeline := importlib.import_module("fastbp.runtime.pipeline")):
+            return pipeline
+    except Exception:  # an interface that has changed may fail in any way
         pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-
-def _lower(function: Any, kinds: tuple[types.Type, ...], library_class: type, parallel: bool = False) -> Any:
-    """Numba's result for a function, whose library has no machine code yet."""
-    flags, contexts = compiler.Flags(), (cpu_target.typing_context, cpu_target.target_context)
-    cpu_target.options.parse_as_flags(flags, {**OPTIONS, "nopython": True, "forceinline": True, "parallel": parallel})
-    flags.no_compile = True
-    library = library_class(cpu_target.target_context.codegen(), function.__qualname__)
-    library.enable_object_caching()
-    return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library=library)
+    print(f"fastbp: with Numba {numba.__version__}, kernels are compiled anew in each process", file=sys.stderr)
+    return public_way
 
 
 def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a serial function for Numba. A plan can call it, and other kernels inline it."""
-    inlined = cache(partial(_lower, function, library_class=_InlinedLibrary))
+    inlined = cache(lambda kinds: toolchain().inlined(function, kinds, OPTIONS))
 
     class Typing(templates.AbstractTemplate):
         key = function
@@ -117,45 +115,23 @@ def _announce() -> None:
     print("fastbp: compiling kernels for this CPU; later runs will find them on disk", file=sys.stderr)
 
 
-def lowered(function: Any, description: tuple[Any, ...], parallel: bool) -> Any:
-    """Its library is left open for the entry, so that LLVM goes over the code only once."""
-    kinds = tuple(map(_numba_type, description[1:]))
-    return _lower(function.py_func if isinstance(function, Dispatcher) else function, kinds, _Library, parallel)
+def numba_types(description: tuple[Any, ...]) -> tuple[types.Type, ...]:
+    """Of arguments as `flatten` described them."""
+    return tuple(map(_numba_type, description[1:]))
 
 
-@contextmanager
-def _lighter_optimisation() -> Iterator[None]:
-    """Kernels are vectorised and unrolled as written, so LLVM's attempts at either would only cost time."""
-    usual = config.OPT, config.LOOP_VECTORIZE
-    config.OPT, config.LOOP_VECTORIZE = type(config.OPT)(min(config.OPT, 2)), 0
-    try:
-        yield
-    finally:
-        config.OPT, config.LOOP_VECTORIZE = usual
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Numba makes so many objects that Python would search the whole heap for cycles again and again."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _compile(function: Any, description: tuple[Any, ...], parallel: bool, name: str) -> Any:
-    _announce()
-    with _lighter_optimisation(), _without_collections():
-        compiled = lowered(function, description, parallel)
-        compiled.library.add_ir_module(entry_module(name, compiled))
-        title, kind, (machine_code, _) = compiled.library.serialize_using_object_code()
-    # Numba also keeps the kernel's IR, for linking. That is slow to load, and only the entry's name is needed.
-    outline = parse_assembly(f'define void @"{name}"() {{ ret void }}').as_bitcode()
-    disk.save(name, (title, kind, (machine_code, outline)))
-    return compiled.library
+def _load_or_build(function: Any, description: tuple[Any, ...], parallel: bool) -> int:
+    identity = repr((function.__module__, function.__qualname__, description, parallel))
+    name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
+    if toolchain() is not public_way:
+        if saved := disk.load(name):
+            return toolchain().load(saved, name)
+        _announce()
+    plain, options = getattr(function, "py_func", function), {**OPTIONS, "parallel": parallel}
+    address, saved = toolchain().build(plain, numba_types(description), options, name)
+    if saved:
+        disk.save(name, saved)
+    return address
 
 
 _addresses: dict[tuple[Any, ...], int] = {}
@@ -171,15 +147,9 @@ def entry_address(function: Callable[..., None], description: tuple[Any, ...], p
     """Where a kernel's entry is, for arguments as `flatten` described them. Unless `parallel`, prange is range."""
     key = function, description, parallel
     if key not in _addresses:
-        if config.DISABLE_JIT:
+        if numba.config.DISABLE_JIT:
             raise RuntimeError("fastbp's kernels are vector code that only runs compiled: unset NUMBA_DISABLE_JIT")
         with global_compiler_lock:
             if key not in _addresses:
-                identity = repr((function.__module__, function.__qualname__, description, parallel))
-                name = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
-                if saved := disk.load(name):
-                    library = cpu_target.target_context.codegen().unserialize_library(saved)
-                else:
-                    library = _compile(function, description, parallel, name)
-                _addresses[key] = library.get_pointer_to_function(name)
+                _addresses[key] = _load_or_build(function, description, parallel)
     return _addresses[key]

@@ -206,7 +206,8 @@ def _was_forked() -> bool:
 def present() -> Iterator[Host]:
     """The pools that are loaded in this process, on Linux."""
     has_openmp = not _was_forked()  # its threads do not survive a fork, and it hangs a child that calls on them
-    if has_openmp and numba_pool._is_initialized and numba.threading_layer() == "omp":
+    knows_numba = all(hasattr(numba_pool, name) for name in ("_is_initialized", "_get_num_threads", "_set_num_threads"))
+    if has_openmp and knows_numba and numba_pool._is_initialized and numba.threading_layer() == "omp":
         yield _Numba()
     # OpenMP's come first, since their threads are the sooner back asleep.
     for library in sorted(ThreadpoolController().lib_controllers, key=lambda library: library.user_api != "openmp"):

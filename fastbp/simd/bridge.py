@@ -180,16 +180,22 @@ def _read(kind: types.Type, words: Iterator[Scalar]) -> Any:
     return cast(next(words).value, _llvm_type(kind))
 
 
+def read_arguments(builder: ir.IRBuilder, kinds: Sequence[types.Type], words: ir.Value) -> list[ir.Value]:
+    """From an array with one word for each number or pointer."""
+    token = BUILDER.set(builder)
+    each = iter(Address(words, np.dtype(np.int64)))
+    arguments = [_read(kind, each) for kind in kinds]
+    BUILDER.reset(token)
+    return arguments
+
+
 def entry_module(name: str, compiled: Any) -> ir.Module:
     """`void name(int64 *words)`, which calls a compiled kernel with one word for each number or pointer."""
     context, kernel = compiled.target_context, compiled.fndesc
     module = context.create_module(name)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [INT64.as_pointer()]), name)
     builder = ir.IRBuilder(entry.append_basic_block())
-    token = BUILDER.set(builder)
-    words = iter(Address(entry.args[0], np.dtype(np.int64)))
-    arguments = [_read(kind, words) for kind in kernel.argtypes]
-    BUILDER.reset(token)
+    arguments = read_arguments(builder, kernel.argtypes, entry.args[0])
     callee = context.declare_function(module, kernel)
     context.call_conv.call_function(builder, callee, kernel.restype, kernel.argtypes, arguments)
     builder.ret_void()

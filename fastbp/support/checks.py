@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 MAX_SIZE = 2**24  # of an axis, a window, a stride or a padding; float32 counts exactly up to here
-PRECISIONS = ("exact", "full")
+PRECISIONS = ("exact", "full", "mixed")
 
 
 def whole_number(value: Any, name: str, least: int = 1, most: float = MAX_SIZE) -> int:

@@ -1,20 +1,17 @@
 """A small cache, for plans."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 
 class Recent:
-    """The last few values that were built, so that ever new shapes do not fill the memory."""
+    """`lru_cache`, for values that take more than their key to build."""
 
     def __init__(self, limit: int = 8) -> None:
-        self._limit, self._values = limit, OrderedDict[Hashable, Any]()
+        self._place: Callable[[Hashable], list[Any]] = lru_cache(limit)(lambda _: [])
 
     def get(self, key: Hashable, build: Callable[[], Any]) -> Any:
-        if (value := self._values.pop(key, None)) is None:
-            value = build()
-        self._values[key] = value
-        if len(self._values) > self._limit:
-            self._values.popitem(last=False)
-        return value
+        if not (place := self._place(key)):
+            place.append(build())
+        return place[0]

@@ -8,13 +8,17 @@ from threadpoolctl import threadpool_info
 from fastbp.runtime import cache, threads
 from fastbp.simd import cpu
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 def show_config() -> None:
     """Prints the versions, the CPU path, the threads, other libraries' pools and the cache."""
     libraries = ", ".join(f"{name} {metadata.version(name)}" for name in ("numba", "llvmlite", "numpy", "safetensors"))
-    pools = [f"{pool['internal_api']} ({pool['num_threads']} threads)" for pool in threadpool_info()]
+    pools = [
+        f"{pool['internal_api']} ({pool['num_threads']} threads)"
+        for pool in threadpool_info()
+        if pool["user_api"] != "fastbp"
+    ]
     facts = {
         "fastbp": VERSION,
         "Python": f"{platform.python_version()} on {platform.platform()}",

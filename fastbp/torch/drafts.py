@@ -17,11 +17,12 @@ from fastbp.layers.base import Layer, Weight
 from fastbp.runtime.loops import Label
 from fastbp.torch.held import MIXES_SAMPLES, Held, Unsupported, require
 from fastbp.torch.memory import Blank, order_of
-from fastbp.torch.nodes import call, stand_in
+from fastbp.torch.nodes import call, stand_in, title_of
 from fastbp.torch.reading import KINDS, Reader
 from fastbp.torch.rules.draws import Mask
 from fastbp.torch.rules.table import Weights
 
+ONLY_MOVE = View, Transpose, Slice, Broadcast
 FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 
 
@@ -58,6 +59,18 @@ class Blamed(Unsupported):
         self.node = node
 
 
+class _Input(NamedTuple):
+    fake: torch.Tensor
+    value: Value
+    needed: Blank  # how it must lie in memory
+
+
+class _Output(NamedTuple):
+    value: Value
+    made: Blank
+    eager: Blank
+
+
 class _GivenWeights(NamedTuple):
     """See `layers.base.Scope`."""
 
@@ -78,8 +91,8 @@ class Draft(Reader):
         self._roles, self._given = roles, given
         self._builder = Builder()
         self._results: dict[Node, Any] = {}
-        self._inputs: dict[Node, tuple[Held, Blank, Blank]] = {}  # each with the layout that it needs, and that it has
-        self._written: set[Held] = set()
+        self._inputs: dict[Node, _Input] = {}
+        self._written: set[Node | None] = set()
         self._dtype: torch.dtype | None = None
         self._autocast = autocast_type()
 
@@ -98,10 +111,11 @@ class Draft(Reader):
             require(dtype in FLOATS and self._dtype in (None, dtype), "it is not all float32 or all float64")
             self._dtype = dtype
 
-    def will_write(self, *statistics: Held) -> None:
-        in_place = [held for held, needed, actual in self._inputs.values() if needed == actual]
-        require(all(held in in_place for held in statistics), "its statistics are strided, or not its own")
-        self._written.update(statistics)
+    def will_write(self, *statistics: torch.Tensor) -> None:
+        in_place = {id(each.fake): node for node, each in self._inputs.items() if each.needed == Blank.of(each.fake)}
+        written = {in_place.get(id(tensor)) for tensor in statistics} - {None}
+        require(len(written) == len(statistics), "its statistics are strided, or not its own")
+        self._written |= written
 
     def apply(self, layer: Layer, x: Symbolic, weights: Weights) -> Symbolic:
         return layer.apply(x, _GivenWeights(weights))  # type: ignore[arg-type]
@@ -119,13 +133,13 @@ class Draft(Reader):
         value = Value(tuple(fake.shape[dim] for dim in axes), KINDS.get(fake.dtype, Kind.REAL), is_batch)
         held = Held.of(self._builder.wrap(value), tuple(fake.shape), order)
         self.bind(fake, held)
-        self._inputs[node] = held, Blank.like(fake, order, self._type_for(fake)), Blank.of(fake)
+        self._inputs[node] = _Input(fake, value, Blank.like(fake, order, self._type_for(fake)))
         return torch._to_functional_tensor(fake)
 
     def take(self, node: Node) -> bool:
         """Returns whether there is anything to compute in it. After Unsupported, the draft is of no more use."""
         known = len(self._builder.nodes)
-        self._builder.label = Label(node.name, "forward")
+        self._builder.label = Label(title_of(node), "forward")
         try:
             with self._pretending():
                 for source in node.all_input_nodes:
@@ -137,14 +151,10 @@ class Draft(Reader):
             raise
         except Exception as error:  # eager mode will raise it, unless it only needed real data
             raise Unsupported("it cannot be traced without data") from error
-        added = self._builder.nodes[known:]
-        return any(
-            new.inputs[0].is_batch and not isinstance(new.op, View | Transpose | Slice)
-            for new in added
-            if not isinstance(new.op, Broadcast)
-        )
+        added = [new for new in self._builder.nodes[known:] if not isinstance(new.op, ONLY_MOVE)]
+        return any(x.is_batch for new in added for x in new.inputs)
 
-    def _output(self, node: Node) -> tuple[Value, Blank, Blank]:
+    def _output(self, node: Node) -> _Output:
         tensor = self._results[node]
         require(isinstance(tensor, torch.Tensor), "its results are used as one list")
         with self.reading():
@@ -157,7 +167,8 @@ class Draft(Reader):
         blank = Blank.like(tensor, order, self._type_for(tensor))
         require(blank.strides == tensor.stride(), "its output has unusual strides")
         is_ready = held.long(order) == held.long(held.order)
-        return (held.tensor if is_ready else held.arranged(held.long(order))).value, blank, Blank.of(tensor)
+        y = held.tensor if is_ready else held.arranged(held.long(order))
+        return _Output(y.value, blank, Blank.of(tensor))
 
     def finish(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Reading:
         """`inputs` are the tensors among those that it was given."""
@@ -168,12 +179,17 @@ class Draft(Reader):
                     results.append(self._output(node))
             except Unsupported as reason:
                 raise Blamed(node, reason) from None
-        helds, blanks, _ = zip(*(self._inputs[node] for node in inputs), strict=True)
-        values = [held.tensor.value for held in helds]
+        values = [self._inputs[node].value for node in inputs]
         weights = {str(number): value for number, value in enumerate(values) if not value.is_batch}
         batches = [value for value in values if value.is_batch]
-        graph = Graph(batches, weights, self._builder.nodes, [value for value, *_ in results])
-        layouts = [blank for _, blank, _ in results], [blank for *_, blank in results]
-        written = [number for number, held in enumerate(helds) if held in self._written]
-        dtype = FLOATS[self._dtype or torch.float32]
-        return Reading(graph, values, list(blanks), *layouts, self.batch, dtype, self.masks, written)
+        return Reading(
+            Graph(batches, weights, self._builder.nodes, [result.value for result in results]),
+            values,
+            inputs=[self._inputs[node].needed for node in inputs],
+            outputs=[result.made for result in results],
+            eager_outputs=[result.eager for result in results],
+            batch=self.batch,
+            dtype=FLOATS[self._dtype or torch.float32],
+            masks=self.masks,
+            written=[number for number, node in enumerate(inputs) if node in self._written],
+        )

@@ -26,7 +26,7 @@ class Explanation(list[Placement]):
         if not self:
             return "PyTorch's compiler handed fastbp no operations"
         runs = [placement.reason for placement in self if placement.runs_on == "fastbp"]
-        lines = [f"fastbp runs {len(runs)} of {len(self)} operations, in {len(set(runs))} fused runs"]
+        lines = [f"fastbp runs {len(runs)} of {len(self)} operations, fused into {len(set(runs))}"]
         left = [placement for placement in self if placement.runs_on != "fastbp"]
         for reason, count in Counter(placement.reason for placement in left).most_common():
             names = ", ".join(dict.fromkeys(each.operation for each in left if each.reason == reason))

@@ -109,22 +109,24 @@ class Held:
         order = *(dim for dim in self.order if dim not in dims), *dims
         return Held(y, tuple(shape), tuple(sizes), order, self.batch_dim)
 
-    def is_expanded(self, dim: int) -> bool:
-        return dim != self.batch_dim and self.sizes[dim] < self.shape[dim]
+    def as_batch_like(self, other: Held) -> Held:
+        """The same for every sample, if the other is a batch."""
+        if self.is_batch or not other.is_batch:
+            return self
+        sizes = self.sizes
+        if (dim := other.batch_dim) is not None:
+            require(sizes[dim] == 1, MIXES_SAMPLES)
+            sizes = replaced(sizes, dim, other.sizes[dim])
+        return self._spread(sizes, is_batch=True, batch_dim=dim)
 
-    def whole(self, beside: Held | None = None) -> Held:
-        """With all its elements in memory. `beside` a batch, it becomes one too."""
-        x = self
-        if beside and beside.is_batch and not x.is_batch:
-            if (dim := beside.batch_dim) is not None:
-                require(x.sizes[dim] == 1, MIXES_SAMPLES)
-                x = replace(x, batch_dim=dim)
-            x = replace(x, tensor=emit(Broadcast(x.tensor.value.shape, True), x.tensor))
-        sizes = tuple(x.shape[dim] if x.is_expanded(dim) else size for dim, size in enumerate(x.sizes))
-        if sizes == x.sizes:
-            return x
-        spread = emit(Broadcast(tuple(sizes[dim] for dim in x.order), x.is_batch), x.arranged(x.order))
-        return replace(x, tensor=spread, sizes=sizes)
+    def _spread(self, sizes: Shape, is_batch: bool, batch_dim: int | None) -> Held:
+        spread = emit(Broadcast(tuple(sizes[dim] for dim in self.order), is_batch), self.arranged(self.order))
+        return Held(spread, self.shape, sizes, self.order, batch_dim)
+
+    def whole(self) -> Held:
+        """With all its elements in memory."""
+        sizes = tuple(own if dim == self.batch_dim else self.shape[dim] for dim, own in enumerate(self.sizes))
+        return self if sizes == self.sizes else self._spread(sizes, self.is_batch, self.batch_dim)
 
     def permuted(self, dims: Sequence[int]) -> Held:
         dims = [dim % self.ndim for dim in dims]

@@ -24,6 +24,8 @@ from fastbp.torch.reading import Reader, name_of_operator
 from fastbp.torch.rules.table import Weights
 
 BATCH = 2  # batch norm cannot train on one sample
+ALWAYS_READ = "zeros", "ones", "full", "detach"  # the first three may be as long as the batch
+TRIAL_BATCH, TRIAL_TOLERANCE = 5, 1e-3
 SHARED = "two different layers or expressions share its weight"
 
 
@@ -91,7 +93,7 @@ class _Importer(Reader):
         results = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
         name = name_of_operator(operator)
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
-        if not (is_random or any(map(self.knows, tensors)) or name in ("zeros", "ones", "full")):
+        if not (is_random or any(map(self.knows, tensors)) or name in ALWAYS_READ):
             if any(id(tensor) in self._learned for tensor in tensors):
                 self._learned.update((id(tensor), tensor) for tensor in results)
             return
@@ -117,13 +119,46 @@ class _Importer(Reader):
         return f"cannot convert {'; '.join(lines)}"
 
 
-def _as_inputs(example_input: Any) -> list[torch.Tensor]:
+def _first_samples(example_input: Any) -> list[torch.Tensor]:
     examples = example_input if isinstance(example_input, tuple | list) else [example_input]
     if not (examples and all(isinstance(each, torch.Tensor) and each.ndim and len(each) for each in examples)):
         raise ValueError(
             f"from_torch takes a batch as a tensor, or a tuple of them, got {type(example_input).__name__}"
         )
-    return [torch.cat([each[:1].detach()] * BATCH) for each in examples]
+    return [each[:1].detach() for each in examples]
+
+
+def _in_training(module: torch.nn.Module) -> torch.nn.Module:
+    """A copy. Weights that it computes stay as they are, and spectral norm takes no further step."""
+    twin = copy.deepcopy(module).train()
+    for inner in twin.modules():
+        if getattr(inner, "momentum", 0) is None:
+            raise ValueError("cannot convert a batch norm whose momentum is None")
+        if isinstance(inner, torch.nn.utils.parametrize.ParametrizationList):
+            inner.eval()
+    return twin
+
+
+def _check_agreement(net: Network, module: torch.nn.Module, samples: Sequence[torch.Tensor]) -> None:
+    """A reading cannot see what Python does with the batch size or with `self.training`, but a trial can."""
+    generator = torch.Generator().manual_seed(0)
+    batches = [torch.cat([sample] * TRIAL_BATCH) for sample in samples]
+    batches = [x + torch.rand(x.shape, generator=generator) if x.is_floating_point() else x for x in batches]
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
+        truths = [y.movedim(min(1, y.ndim - 1), -1) for y in tree_leaves(copy.deepcopy(module).eval()(*batches))]
+    arrays = [x.movedim(min(1, x.ndim - 1), -1).numpy() for x in batches]
+    results = tree_leaves(net.predict(net.engine.model.input_structure.join(arrays)))
+    if [result.shape for result in results] == [truth.shape for truth in truths]:
+        pairs = [
+            (torch.from_numpy(a).nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0))
+            for a, b in zip(results, truths, strict=True)
+        ]
+        if all((result - truth).norm() <= TRIAL_TOLERANCE * truth.norm() for result, truth in pairs):
+            return
+    raise ValueError(
+        "cannot convert a module that computes something else in evaluation mode, or with another batch size, "
+        "apart from its dropout and batch norm"
+    )
 
 
 def from_torch(module: torch.nn.Module, example_input: torch.Tensor | Sequence[torch.Tensor]) -> Network:
@@ -132,9 +167,8 @@ def from_torch(module: torch.nn.Module, example_input: torch.Tensor | Sequence[t
     `example_input` is a batch, or a tuple with one for each argument. The module is read in training mode, so that
     dropout and batch norm carry over. It does not change.
     """
-    batches, twin = _as_inputs(example_input), copy.deepcopy(module).train()
-    if any(getattr(layer, "momentum", 0) is None for layer in twin.modules()):
-        raise ValueError("cannot convert a batch norm whose momentum is None")
+    samples, twin = _first_samples(example_input), _in_training(module)
+    batches = [torch.cat([sample] * BATCH) for sample in samples]
     importer = _Importer(twin)
 
     def function(*inputs: Symbolic) -> Any:
@@ -163,4 +197,5 @@ def from_torch(module: torch.nn.Module, example_input: torch.Tensor | Sequence[t
         arrays |= {name: importer.arrays[id(entry.layer)][name.rpartition(".")[2]] for name in entry.arrays}
     net.load_state_dict({name: arrays[name] for name in model.weights})
     net.engine.arrays.random_state[0] = int(torch.initial_seed() % 2**62)
+    _check_agreement(net, module, samples)
     return net

@@ -67,7 +67,7 @@ class Kernel:
             reading = self._run.read((*blanks, *numbers))
         except Unsupported:
             return None
-        precision = self._precision or "full"
+        precision = self._precision or ("mixed" if autocast_type() else "full")
         return Passes(reading, blanks, needs_gradient, precision, thread_count, self._plan)
 
     def _passes_for(self, tensors: Sequence[torch.Tensor], numbers: tuple[Any, ...]) -> Passes | None:

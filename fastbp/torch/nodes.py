@@ -1,5 +1,6 @@
 """What a node of a TorchDynamo graph tells about itself."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,13 @@ def is_tensor(node: Node) -> bool:
 
 def name_of(node: Node) -> str:
     return node.target if isinstance(node.target, str) else node.target.__name__
+
+
+def title_of(node: Node) -> str:
+    """The path of the module that made the call, as in `named_modules`, or else the node's own name."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    words = re.findall(r"\w+", paths[-1]) if paths else []
+    return ".".join(word for word in words[2:] if word != "_modules") or node.name
 
 
 def module_of(node: Node) -> str:

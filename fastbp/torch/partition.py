@@ -19,6 +19,7 @@ from fastbp.torch.effects import Effects, rehearse
 from fastbp.torch.held import Unsupported, require
 from fastbp.torch.nodes import SYMBOLS, call, example, is_tensor, memory_of, tensors_in
 from fastbp.torch.numbers import simplify_numbers
+from fastbp.torch.reading import NO_RULE
 from fastbp.torch.runs import Run
 
 AUTOCAST_CALLS = torch.amp._enter_autocast, torch.amp._exit_autocast
@@ -102,9 +103,10 @@ class Partition:
         if transforms.occur_in(graph):
             return dict.fromkeys(self._calls, "its graph holds a function transform, or forward-mode derivatives")
         refusals = dict.fromkeys(
-            underflow.exposed(self._effects), "a number may be subnormal, which fastbp flushes to 0"
+            underflow.exposed(self._effects), "a tiny number could reach a logarithm, and fastbp would flush it to 0"
         )
         reshaped = set().union(*(effects.reshaped for effects in self._effects.values()))
+        statistics = set().union(*(effects.statistics for effects in self._effects.values()))
         names = Counter(itertools.chain(*map(_memories, graph.nodes)))
         for node, effects in self._effects.items():
             tensors = tensors_in(node, *node.all_input_nodes)
@@ -119,10 +121,14 @@ class Partition:
                 refusals[node] = "it is not on plain, dense CPU tensors"
             elif reshaped & {*map(memory_of, tensors)}:  # an example has the shape that its tensor has in the end
                 refusals[node] = "one of its tensors is reshaped in place"
+            elif node.target is torch._C._autograd._get_data_attr:  # functionalisation would take it for the tensor
+                refusals[node] = NO_RULE
+            elif "native_batch_norm" not in effects.operators and statistics & {*map(memory_of, tensors)}:
+                refusals[node] = "it reads running statistics that change"
             elif any(names[memory] > 1 for memory in effects.statistics):
                 refusals[node] = "its statistics have views"
             elif not effects.operators and is_tensor(node) and not any(example(node) is t for t in tensors[1:]):
-                refusals[node] = "fastbp has no such operation"
+                refusals[node] = NO_RULE
         return refusals
 
     def _walk(self) -> None:

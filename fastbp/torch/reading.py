@@ -43,9 +43,15 @@ def _as_instance_norm(
     return torch.group_norm(input.contiguous(), input.shape[1], weight, bias, eps)
 
 
+RESPELLED = {
+    torch.nn.functional.instance_norm: _as_instance_norm,
+    torch.Tensor.data.__get__: torch.Tensor.detach,  # which functionalisation would take for the tensor itself
+}
+
+
 class _Respelling(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return (_as_instance_norm if function is torch.nn.functional.instance_norm else function)(*args, **kwargs or {})
+        return RESPELLED.get(function, function)(*args, **kwargs or {})
 
 
 class Reader(TorchDispatchMode):
@@ -94,7 +100,7 @@ class Reader(TorchDispatchMode):
     def apply(self, layer: Layer, x: Symbolic, weights: Weights) -> Symbolic:
         raise NotImplementedError
 
-    def will_write(self, *statistics: Held) -> None:
+    def will_write(self, *statistics: torch.Tensor) -> None:
         """Batch norm writes its running statistics, though its schema does not say so."""
 
     def check(self, tensor: torch.Tensor) -> None:
@@ -134,7 +140,7 @@ class Reader(TorchDispatchMode):
 
     def _check_kind(self, name: str, tensor: torch.Tensor, held: Held) -> None:
         require(held.shape == tensor.shape, "it broadcasts")
-        is_count = name == "sum" and self.arguments[0].dtype == torch.bool
+        is_count = name == "sum" and (self.arguments[0].dtype, tensor.dtype) == (torch.bool, torch.int64)
         is_ids = self.keeps_layers and tensor.dtype == torch.int64 and name in ("view", "select", "slice", "unbind")
         fits = held.tensor.value.kind is KINDS.get(tensor.dtype, Kind.REAL)
         is_known_type = tensor.dtype in KINDS or tensor.is_floating_point()

@@ -175,6 +175,37 @@ def test_from_torch_with_several_ends_shared_layers_and_parameters():
         assert_close(net.predict(inputs)[name], truth.detach())
 
 
+class Function(nn.Linear):
+    def __init__(self, function):
+        super().__init__(3, 3)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, super().forward(x))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda m, y: y / len(y), lambda m, y: y[:2], lambda m, y: y if m.training else y.sigmoid()]
+)
+def test_from_torch_refuses_what_one_reading_cannot_see(function):
+    with pytest.raises(ValueError, match="something else in evaluation mode, or with another batch size"):
+        from_torch(Function(function), torch.zeros(4, 3))
+
+
+@pytest.mark.parametrize("stop", [torch.detach, lambda y: y.data])
+def test_from_torch_stops_gradients_where_pytorch_does(stop):
+    module, x = Function(lambda m, y: y * stop(y)).double(), torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
+    net = from_torch(module, x)
+    net.forward(x.detach())
+    assert_close(net.backward(np.ones((4, 3))), torch.autograd.grad(module(x).sum(), x)[0])
+
+
+def test_from_torch_takes_circular_padding_and_spectral_norm():
+    layer = nn.Conv2d(2, 3, 2, padding="same", padding_mode="circular")
+    module, x = nn.utils.parametrizations.spectral_norm(layer).eval(), torch.randn(3, 2, 5, 5)
+    assert_close(from_torch(module, x).predict(x.movedim(1, -1)), module(x).detach().movedim(1, -1))
+
+
 def test_from_torch_refuses_to_untie_weights():
     module = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
     module[1].weight = module[0].weight

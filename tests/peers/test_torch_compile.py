@@ -294,6 +294,9 @@ def test_autocast_runs_on_fastbp_with_eagers_types():
     model, x = Branchy(), images(4).float()
     with torch.autocast("cpu"):
         assert {placement.runs_on for placement in explain(model, x)} == {"fastbp"}
-        y, eager = torch.compile(copy.deepcopy(model), backend=backend)(x), copy.deepcopy(model)(x)
+        y, eager = (
+            torch.compile(copy.deepcopy(model), backend=backend, options={"precision": "full"})(x),
+            copy.deepcopy(model)(x),
+        )
     assert y.dtype == eager.dtype == torch.bfloat16
     assert_close(y.detach().float(), model(x).detach().numpy(), 2**-8)

@@ -428,7 +428,7 @@ def test_the_settings_of_other_backends_change_nothing(options):
 
 
 def test_an_unknown_precision_is_refused():
-    with pytest.raises(Exception, match="precision must be one of 'exact', 'full'"):
+    with pytest.raises(Exception, match="precision must be one of 'exact', 'full', 'mixed'"):
         torch.compile(Program(small_mlp), backend=backend, options={"precision": "high"})(normal(3, 4))
 
 
@@ -455,3 +455,37 @@ def test_ordinary_writes_and_shared_layers_cost_no_extra_run(function, runs):
     placements = explain(Program(function), normal(3, 4, 5, 5))
     assert {p.reason for p in placements} == {f"in fused run {number + 1}" for number in range(runs)}
     check(Program(function), normal(3, 4, 5, 5))
+
+
+def written_through_data(m, x):
+    y = m.first(x)
+    y.data.clamp_(0, 1)
+    return m.second(y)
+
+
+def copied_statistics(m, x):
+    mean, variance = m.norm.running_mean, m.norm.running_var
+    before = mean.clone()
+    y = F.batch_norm(m.first(x), mean.clone(), variance.clone(), training=True)
+    return F.batch_norm(y + 1, mean, variance, training=True) + before
+
+
+ODDITIES = {
+    "straight through": lambda m, x: (y := m.first(x)) + ((y > 0).double() - y).data,
+    "a weight's data": lambda m, x: m.first(x) * m.second.bias.data,
+    "written through data": written_through_data,
+    "copied statistics": copied_statistics,
+    "any as a sum": lambda m, x: m.first(x) * (x > -1).sum(1, keepdim=True, dtype=torch.bool),
+    "an infinite gap": lambda m, x: F.huber_loss(m.first(x), x / 0, reduction="none").clamp(max=9),
+}
+
+
+@pytest.mark.parametrize("name", ODDITIES)
+def test_oddities(name):
+    check(Program(ODDITIES[name]), normal(3, 4))
+
+
+def test_bad_statistics_name_their_module():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.BatchNorm1d(2)))
+    with pytest.raises(FloatingPointError, match=r"layer 1\.0 are"):
+        torch.compile(model, backend=backend)(torch.full((3, 2), torch.nan))

@@ -26,7 +26,8 @@ def squared_error(x: Held, y: Held, reduction: int = MEAN) -> Held:
 def huber(x: Held, y: Held, reduction: int = MEAN, delta: float = 1) -> Held:
     def terms(a: Any, b: Any) -> Any:
         gap = abs(a - b)
-        return np.where(gap < delta, gap * gap / 2, delta * (gap - delta / 2))
+        near = np.minimum(gap, delta)
+        return near * (gap - near / 2)
 
     return _reduced(combine(terms, x, y), reduction)
 
@@ -59,10 +60,10 @@ def negative_log_likelihood(x: Held, labels: Held, weight: Held | None, reductio
     places = combine(lambda label, counts: np.where(counts, np.where(label < 0, classes, label), 0), labels, counts)
 
     def at_places(scores: Held) -> Held:
-        scores = scores.whole(beside=places)
+        scores = scores.as_batch_like(places).whole()
         require(scores.batch_dim == places.batch_dim, "its labels are not a batch")
         order = *(dim for dim in scores.axes() if dim != 1), 1
-        indices: Symbolic = places.whole(beside=scores).arranged(order)
+        indices: Symbolic = places.as_batch_like(scores).whole().arranged(order)
         return scores.holding(np.take_along_axis(scores.arranged(order), indices, -1), order)  # type: ignore[call-overload]
 
     weights = at_places(weight.reshaped((classes, *[1] * (x.ndim - 2))).expanded(x.shape)) if weight else 1

@@ -47,7 +47,7 @@ def batch_norm(
         require(mean is variance and not reader.keeps_layers, "it keeps no running statistics")
         mean, variance = Held.filled([channels], 0), Held.filled([channels], 1)
     elif training:
-        reader.will_write(mean, variance)
+        reader.will_write(*reader.arguments[3:5])
     affine = _affine(channels, weight, bias)
     arrays = {"running_mean": mean, "running_var": variance, **affine}
     if reader.keeps_layers and not training:

@@ -3,12 +3,14 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fastbp.graph.ops.shapes import Concatenate, Pad, Slice
 from fastbp.graph.symbolic import emit, real
+from fastbp.model.parameter import stop_gradient
 from fastbp.torch.held import Held, combine, largest, replaced, require
 from fastbp.torch.rules.table import READER, RULES, rule
 
@@ -25,6 +27,12 @@ def reshape(x: Held, *_: Any) -> Held:
 @rule("alias", "clone")
 def same(x: Held, **_: Any) -> Held:
     return x
+
+
+@rule("detach")
+def detach(x: Held) -> Held:
+    require(READER.get().keeps_layers, "only PyTorch can tell what a write to its result would mean")
+    return combine(stop_gradient, x)
 
 
 @rule("_to_copy")
@@ -99,7 +107,7 @@ def concatenate(pieces: Sequence[Held], dim: int = 0) -> Held:
         return pieces[0]
     leader = largest(pieces).whole()
     dims = leader.axes(dim := leader.dim(dim))
-    arrays = [piece.whole(beside=leader).arranged(dims) for piece in pieces]
+    arrays = [piece.as_batch_like(leader).whole().arranged(dims) for piece in pieces]
     if READER.get().result.is_floating_point():
         arrays = [*map(real, arrays)]
     return leader.holding(emit(Concatenate(dims.index(dim)), *arrays), dims)
@@ -200,12 +208,13 @@ def channel_shuffle(x: Held, groups: int) -> Held:
     return _regrouped(x, (groups, x.shape[1] // groups, math.prod(x.shape[2:])), (1, 0, 2), replaces=x.ndim - 1)
 
 
-def _filled(number: float) -> Held:
-    return Held.filled(READER.get().result.shape, number)
+def filled(number: float, like: Any = None, *_: Any, **__: Any) -> Held:
+    """If it is made `like` a batch, and is as long, it is a batch too."""
+    new = Held.filled(READER.get().result.shape, number)
+    is_batch = isinstance(like, Held) and like.batch_dim == 0 and like.shape[:1] == new.shape[:1] and like.sizes[0] == 1
+    return new.as_batch_like(like) if is_batch else new
 
 
-rule("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros")(lambda *_, **__: _filled(0))
-rule("ones", "ones_like", "new_ones")(lambda *_, **__: _filled(1))
-
-
-rule("full", "full_like", "new_full", "scalar_tensor")(lambda *arguments, **_: _filled(arguments[-1]))
+rule("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros")(partial(filled, 0))
+rule("ones", "ones_like", "new_ones")(partial(filled, 1))
+rule("full", "full_like", "new_full", "scalar_tensor")(lambda *arguments, **_: filled(arguments[-1], arguments[0]))
