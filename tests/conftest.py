@@ -1,4 +1,5 @@
 import ctypes
+import sys
 import weakref
 
 import numpy as np
@@ -84,7 +85,7 @@ def dtype(request):
     return request.param
 
 
-@pytest.fixture(params=["omp", "workqueue"])
+@pytest.fixture(params=["omp", "workqueue"] if sys.platform == "linux" else ["workqueue"])
 def threading_layer(request):
     """The environment of a subprocess, for each of Numba's threading layers."""
     return {"NUMBA_THREADING_LAYER": request.param}

@@ -11,10 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import fastbp as fb
 
 ROOT = Path(__file__).parent.parent
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or sets Linux's limits")
+needs_posix = pytest.mark.skipif(os.name != "posix", reason="Windows has no fork, and other permissions")
+PAGE_NOACCESS = 1
 TOLERANCE = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-10}
 
 
@@ -53,7 +57,11 @@ def at_page_end(array):
     """A copy that ends where unreadable memory begins, so that reading past it crashes."""
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    last_page = ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE)
+    if os.name == "posix":
+        assert ctypes.CDLL(None).mprotect(*last_page, 0) == 0
+    else:
+        assert ctypes.windll.kernel32.VirtualProtect(*last_page, PAGE_NOACCESS, ctypes.byref(ctypes.c_ulong()))
     copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
@@ -97,7 +105,7 @@ def kernels_of(layers, input_shape, batch=6):
 
 def run_page(page):
     """Runs the Python blocks of a page of the manual, as one script."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     assert blocks
     exec("\n".join(blocks), {"__name__": __name__})
 
@@ -107,10 +115,10 @@ def run_python(code, timeout=300, **environment):
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code)],
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=timeout,
         cwd=ROOT,
-        env={**os.environ, **environment},
+        env={**os.environ, "PYTHONUTF8": "1", **environment},
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result

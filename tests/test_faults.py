@@ -17,12 +17,12 @@ import fastbp as fb
 from fastbp import ops
 from fastbp.network import shortcuts
 from fastbp.network.pace import Pace
-from tests.helpers import assert_same_state, at_page_end, guarded, run_python
+from tests.helpers import assert_same_state, at_page_end, guarded, needs_linux, run_python
 
 
 def test_ctrl_c_leaves_a_whole_number_of_steps_that_can_be_saved_and_continued(threading_layer, tmp_path):
     script = f"""
-        import os, signal, threading
+        import signal, threading
         import fastbp as fb
         from tests.jobs import X, Y, digest, new_trainer
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -30,7 +30,7 @@ def test_ctrl_c_leaves_a_whole_number_of_steps_that_can_be_saved_and_continued(t
         for delay in (0.03, 0.05, 0.08):
             stopped, twin = new_trainer(), new_trainer()
             try:
-                threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+                threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
                 stopped.fit(X[:32].repeat(50, 0), Y[:32].repeat(50), epochs=10**9, batch_size=32, shuffle=False)
             except KeyboardInterrupt:
                 stopped.save({str(tmp_path / "saved")!r})
@@ -51,7 +51,8 @@ def test_a_new_kind_of_step_is_timed_before_many_run_at_once():
     assert next(pace.runs(engine.model, 1000, 2, 1)) == (0, 2, 1)
 
 
-@pytest.mark.parametrize(("on_full_disk", "status"), [("SIG_IGN", 1), ("SIG_DFL", -signal.SIGXFSZ)])
+@pytest.mark.parametrize(("on_full_disk", "status"), [("SIG_IGN", 1), ("SIG_DFL", -getattr(signal, "SIGXFSZ", 0))])
+@needs_linux
 def test_a_full_disk_or_a_kill_during_save_leaves_the_old_file(tmp_path, on_full_disk, status):
     old, path = fb.Network([fb.Dense(2)], 2), tmp_path / "model"
     old.save(path)
@@ -66,6 +67,7 @@ def test_a_full_disk_or_a_kill_during_save_leaves_the_old_file(tmp_path, on_full
     assert_same_state(fb.load(path).state_dict(), old.state_dict())
 
 
+@needs_linux
 def test_files_beyond_the_limits_are_refused_under_a_cap_on_memory_and_time(tmp_path):
     def layer(kind, **settings):
         return json.dumps({"type": kind, "settings": settings})

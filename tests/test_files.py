@@ -13,7 +13,15 @@ import fastbp as fb
 from fastbp.model import records
 from fastbp.network import files
 from fastbp.support.components import Component
-from tests.helpers import ROOT, assert_close, assert_same_state, own_names_in_pickle, run_python
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    assert_same_state,
+    needs_linux,
+    needs_posix,
+    own_names_in_pickle,
+    run_python,
+)
 from tests.networks import LAYERS
 
 X = np.sin(np.arange(21 * 6 * 6 * 2.0)).reshape(21, 6, 6, 2)
@@ -151,6 +159,7 @@ def test_a_failed_save_leaves_the_old_file_whole(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+@needs_posix
 def test_saving_keeps_links_and_permissions(path):
     link = path.with_name("latest")
     path.touch(0o600)
@@ -285,6 +294,7 @@ def test_a_file_with_a_checksum_opens():
 
 
 @pytest.mark.parametrize("width", [1500, pytest.param(10_000, marks=pytest.mark.huge)])
+@needs_linux
 def test_saving_takes_one_more_copy_in_memory(path, width):
     """The wider trainer takes 1.2 GB."""
     script = f"""

@@ -6,7 +6,7 @@ import pytest
 import fastbp as fb
 from fastbp.runtime import layout
 from fastbp.runtime.workspace import Workspace
-from tests.helpers import run_python
+from tests.helpers import needs_linux, run_python
 
 SCRIPT = """
     import pathlib, resource
@@ -42,6 +42,7 @@ SCRIPT = """
 """
 
 
+@needs_linux
 def test_training_goes_on_after_a_batch_that_is_too_large():
     assert run_python(SCRIPT).stdout.split() == ["True"] * 3
 

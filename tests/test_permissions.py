@@ -8,10 +8,10 @@ import pytest
 
 import fastbp as fb
 from fastbp.runtime import cache
-from tests.helpers import run_python
+from tests.helpers import needs_posix, run_python
 
 NOBODY = 65534
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+needs_root = pytest.mark.skipif(cache.USER != 0, reason="only root can give a file away")
 
 
 @pytest.fixture(params=["network", "trainer"])
@@ -35,6 +35,7 @@ def test_a_read_only_file_is_not_replaced(save, path):
 
 
 @pytest.mark.parametrize("mode", [0o444, pytest.param(0o644, marks=needs_root)], ids=oct)
+@needs_posix
 def test_an_ordinary_user_replaces_no_file_that_they_may_not_write(path, mode):
     path.write_text("old")
     path.chmod(mode)
@@ -71,7 +72,8 @@ def make_device(path):
         pytest.skip("this user may not make device nodes")
 
 
-@pytest.mark.parametrize("make", [os.mkfifo, make_socket, make_device, os.mkdir])
+@pytest.mark.parametrize("make", [lambda path: os.mkfifo(path), make_socket, make_device, os.mkdir])
+@needs_posix
 def test_only_a_regular_file_is_replaced(save, tmp_path, monkeypatch, make):
     monkeypatch.chdir(tmp_path)  # a socket's path must be short
     make("node")
@@ -85,6 +87,7 @@ def test_only_a_regular_file_is_replaced(save, tmp_path, monkeypatch, make):
 
 
 @needs_root
+@needs_posix
 def test_a_replaced_file_keeps_its_owner(save, path):
     path.touch(0o640)
     os.chown(path, NOBODY, NOBODY)
@@ -100,11 +103,13 @@ def open_umask():
     os.umask(usual)
 
 
+@needs_posix
 def test_a_new_file_follows_the_umask(save, path, open_umask):
     save(path)
     assert stat.S_IMODE(path.stat().st_mode) == 0o664
 
 
+@needs_posix
 def test_the_cache_is_private_under_any_umask(tmp_path, open_umask):
     script = "import fastbp as fb; fb.ops.hadamard([2.0], [1.0], 'relu')"
     run_python(script, NUMBA_CACHE_DIR=str(tmp_path))
@@ -122,6 +127,7 @@ def test_the_cache_is_private_under_any_umask(tmp_path, open_umask):
         pytest.param(lambda path: os.chown(path, NOBODY, -1), id="to another owner", marks=needs_root),
     ],
 )
+@needs_posix
 def test_a_cache_that_others_could_have_written_is_not_loaded_but_made_anew(tmp_path, monkeypatch, part, expose):
     monkeypatch.setattr(cache, "directory", lambda: tmp_path / "folder")
     cache.save("kernel", b"old")
@@ -134,6 +140,7 @@ def test_a_cache_that_others_could_have_written_is_not_loaded_but_made_anew(tmp_
     assert cache.load("kernel") == b"new"
 
 
+@needs_posix
 def test_users_who_share_a_cache_get_a_folder_each(monkeypatch):
     own = cache.directory()
     monkeypatch.setattr(cache, "USER", cache.USER + 1)

@@ -1,11 +1,12 @@
 """CPUs that the tests may not be running on, and what is installed."""
 
 import platform
+import re
 
 import pytest
 
 import fastbp as fb
-from tests.helpers import run_python
+from tests.helpers import ROOT, run_python
 
 # Traces a step for another CPU, and turns each kernel into that CPU's assembly in place of running it.
 CROSS_COMPILE = """
@@ -71,3 +72,25 @@ def test_show_config(capsys):
     facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
     assert list(facts) == ["fastbp", "Python", "libraries", "CPU path", "threads", "other pools", "cache"]
     assert facts["threads"].split()[0] == "3,"
+
+
+NEWER_NUMBA = """
+    import sys, numba
+    numba.version_info = numba.version_info._replace(short=(9, 0))
+    {damage}
+    import fastbp as fb
+    from fastbp.runtime import compiler
+    trainer = fb.Trainer(fb.Network([fb.Dense(9), fb.ReLU(), fb.Dense(1)], 2, seed=0), fb.MSE(), fb.SGD(0.1))
+    print(compiler.toolchain().__name__, *(trainer.step([[1, 2], [3, 4]], [[0], [1]]) for _ in range(2)))
+"""
+
+
+def test_a_newer_numba_is_tried_and_if_its_internals_have_changed_the_losses_stay_the_same():
+    damage = "from numba.core import codegen; del codegen.CPUCodeLibrary.serialize_using_object_code"
+    usual, changed = (run_python(NEWER_NUMBA.format(damage=each)).stdout.split() for each in ("", damage))
+    assert (usual[0], changed[0]) == ("fastbp.runtime.pipeline", "fastbp.runtime.public_way")
+    assert usual[1:] == changed[1:]
+
+
+def test_the_version_is_the_changelogs_newest():
+    assert re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.MULTILINE)[1] == fb.__version__

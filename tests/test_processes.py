@@ -1,16 +1,17 @@
 """Child processes, and the cache that they share."""
 
+import multiprocessing
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.helpers import ROOT, run_python
+from tests.helpers import ROOT, needs_linux, needs_posix, run_python
 
 ONE_KERNEL = "import fastbp as fb; print(fb.ops.hadamard([2.0, 3.0], [-1.0, 1.0], 'relu'))"
 
 
-@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_worker_pools_before_and_after_the_parent_has_trained(threading_layer, method):
     script = f"""
         import multiprocessing
@@ -26,6 +27,7 @@ def test_worker_pools_before_and_after_the_parent_has_trained(threading_layer, m
     assert run_python(script, **threading_layer).stdout.split() == ["True"]
 
 
+@needs_linux
 def test_a_forked_child_still_uses_threads(threading_layer):
     script = """
         import os
@@ -39,6 +41,7 @@ def test_a_forked_child_still_uses_threads(threading_layer):
     assert run_python(script, **threading_layer).stdout.split() == ["True", "2"]
 
 
+@needs_posix
 def test_a_fork_amid_another_threads_compiling_and_training_gets_a_whole_network(threading_layer, tmp_path):
     script = """
         import os, threading, time
@@ -86,7 +89,7 @@ def test_a_damaged_cache_is_compiled_again(tmp_path, damage):
 
 
 def test_a_cache_that_cannot_be_written():
-    assert run_python(ONE_KERNEL, NUMBA_CACHE_DIR="/proc/version/cache").stdout == "[0. 3.]\n"
+    assert run_python(ONE_KERNEL, NUMBA_CACHE_DIR=str(ROOT / "README.md" / "cache")).stdout == "[0. 3.]\n"
 
 
 def test_an_edit_to_a_callee_is_not_served_from_the_cache(tmp_path):
@@ -94,5 +97,5 @@ def test_an_edit_to_a_callee_is_not_served_from_the_cache(tmp_path):
     script, cache = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {ONE_KERNEL}", str(tmp_path / "cache")
     assert run_python(script, NUMBA_CACHE_DIR=cache).stdout == "[0. 3.]\n"
     source = tmp_path / "fastbp/kernels/activations.py"
-    source.write_text(source.read_text().replace("where(factor, delta, 0)", "where(factor, 10 * delta, 0)"))
+    source.write_bytes(source.read_bytes().replace(b"where(factor, delta, 0)", b"where(factor, 10 * delta, 0)"))
     assert run_python(script, NUMBA_CACHE_DIR=cache).stdout == "[ 0. 30.]\n"

@@ -9,7 +9,7 @@ import threadpoolctl
 
 import fastbp as fb
 from fastbp.runtime import threads
-from tests.helpers import parts_of, run_python
+from tests.helpers import needs_linux, parts_of, run_python
 
 
 def in_another_thread(function, *arguments):
@@ -90,7 +90,7 @@ def test_python_runs_while_a_kernel_does(thread_count):
     [
         ({"NUMBA_NUM_THREADS": "1"}, ""),
         ({"OMP_NUM_THREADS": "1,4"}, ""),
-        ({}, "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"),
+        pytest.param({}, "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])", marks=needs_linux),
     ],
 )
 def test_the_default_respects_the_environment(environment, preamble):
@@ -136,6 +136,7 @@ def test_threadpoolctl_limits_the_threads_and_then_leaves_no_trace(monkeypatch):
     assert threads.following(1) == 1
 
 
+@needs_linux
 def test_the_process_is_left_as_it_was(threading_layer):
     script = """
         import multiprocessing, os, sys, threading
@@ -152,6 +153,7 @@ def test_the_process_is_left_as_it_was(threading_layer):
     assert run_python(script, NUMBA_NUM_THREADS="5", **threading_layer).stdout.split() == ["True", "1", "5"]
 
 
+@needs_linux
 def test_only_threads_with_work_are_started():
     script = """
         import os
