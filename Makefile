@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-peers test-all test-widths test-sweep lint benchmarks
+.PHONY: demo test test-peers test-all test-widths test-sweep test-floors test-windows test-arm lint benchmarks
 
 demo: $(VENV)/.sklearn
 	$(BIN)/python examples/digits.py
@@ -28,6 +28,22 @@ test-widths: $(VENV)/.dev
 	elif grep -qs avx2 /proc/cpuinfo; then \
 	    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx512f,-avx512f,+avx2,+fma $(KERNEL_TESTS); fi
 	NUMBA_CPU_NAME=generic $(KERNEL_TESTS)
+
+# A quick set on the oldest release of each library that pyproject.toml allows.
+FLOORS := $(VENV)/floors
+test-floors: $(VENV)/.dev
+	$(BIN)/python -m venv $(FLOORS)
+	grep -oE '"[a-z-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' | sort -u >$(FLOORS)/oldest.txt
+	$(FLOORS)/bin/pip install --quiet --constraint $(FLOORS)/oldest.txt --editable ".[test,sklearn,torch]"
+	$(FLOORS)/bin/pytest -q -n auto --maxprocesses 4 tests/kernels/test_primitives.py tests/test_files.py \
+	    tests/peers/test_torch_compile.py tests/peers/test_sklearn_habits.py
+
+test-windows: $(VENV)/.dev
+	.ci/windows -q -n auto --maxprocesses 4 --ignore tests/peers
+
+# Emulation is some twenty times as slow, so this takes only the kernels. `.ci/arm` takes any tests.
+test-arm: $(VENV)/.dev
+	.ci/arm -q -n auto --maxprocesses 4 tests/kernels
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -30,6 +30,20 @@ class Step:
         self.step()
 
 
+class Precision:
+    params, param_names = (["wide-mlp", "vgg", "resnet18"], ["exact", "full", "mixed"]), ("workload", "precision")
+    timeout = 600
+
+    def setup(self, name, precision):
+        job = Job("step", name)
+        self.trainer, self.batch = job.trainer(), job.data()
+        self.trainer.net.precision = precision
+        self.time_step(name, precision)
+
+    def time_step(self, name, precision):
+        self.trainer.step(*self.batch)
+
+
 class Changes:
     """200 steps of a small network, at a mean batch size of 116."""
 

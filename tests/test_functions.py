@@ -286,3 +286,18 @@ def test_a_function_past_the_limit_is_refused():
 
     with pytest.raises(ValueError, match="100,000 operations"):
         fb.Network(endless, 3)
+
+
+@pytest.mark.parametrize("filler", [0, 1])
+@pytest.mark.parametrize("pieces", [np.s_[:2, 2:], np.s_[2:, :2], np.s_[::2, 1::2], np.s_[:2, 1:3], np.s_[1::-1, 2:]])
+def test_rewrites_of_pads_and_pieces_change_no_gradient(rng, pieces, filler):
+    def gated(x):
+        h = fb.Conv1d(4, 3, padding=1)(np.pad(x, [(0, 0), (5, 1), (0, 0)], constant_values=filler))
+        return np.tanh(h[..., pieces[0]]) * h[..., pieces[1]]
+
+    net, x = fb.Network(gated, (7, 2), np.float64, seed=0), rng.standard_normal((3, 7, 2))
+    results = []
+    for net.fuses in (True, False):
+        y = net.forward(x)
+        results.append({"y": y, "x": net.backward(np.cos(y)), **{k: v.copy() for k, v in net.gradients().items()}})
+    assert_all_close(*results)

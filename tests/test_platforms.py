@@ -1,55 +1,11 @@
-"""CPUs that the tests may not be running on, and what is installed."""
+"""What is installed."""
 
-import platform
 import re
 
 import pytest
 
 import fastbp as fb
 from tests.helpers import ROOT, run_python
-
-# Traces a step for another CPU, and turns each kernel into that CPU's assembly in place of running it.
-CROSS_COMPILE = """
-    from unittest import mock
-    import numba, numpy as np
-    from llvmlite import binding as llvm
-    numba.njit(lambda: 0)()  # sets Numba up for the host
-    with mock.patch.object(llvm, "get_process_triple", lambda: {triple!r}):
-        with mock.patch.object(numba.config, "CPU_FEATURES", {features!r}):
-            import fastbp as fb
-    from fastbp.runtime import compiler, pipeline, pool, segment
-    from tests.helpers import training_program
-
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple({triple!r}).create_target_machine(features={features!r})
-
-    def assemble(function, description):
-        plain = getattr(function, "py_func", function)
-        lowered = pipeline.lowered(plain, compiler.numba_types(description), compiler.OPTIONS)
-        module = llvm.parse_assembly(lowered.library.get_llvm_str())
-        module.triple, module.data_layout = {triple!r}, str(machine.target_data)
-        print(machine.emit_assembly(module))
-        return 0
-
-    layers = [fb.Conv2d(32, 3), fb.BatchNorm(), fb.GELU(), fb.MaxPool2d(2), fb.Flatten(), fb.Dense(70), fb.Softmax()]
-    layers += [fb.LayerNorm(), fb.Dense(2), fb.Dropout(), fb.ReLU()]
-    with mock.patch.object(segment, "entry_address", assemble), mock.patch.object(pool, "entry_address", assemble):
-        training_program(layers, (18, 18, 32)).segments()
-"""
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="llvmlite has both back ends on x86-64")
-@pytest.mark.parametrize(
-    ("triple", "features", "instructions"),
-    [
-        ("aarch64-unknown-linux-gnu", "+neon", ["fmla\tv", "FPCR"]),
-        ("x86_64-unknown-linux-gnu", "+avx512f,+avx512vl,+avx512dq,+avx512bw,+avx2,+fma", ["%zmm23", "{%k"]),
-    ],
-)
-def test_the_kernels_compile_for(triple, features, instructions):
-    assembly = run_python(CROSS_COMPILE.format(triple=triple, features=features)).stdout
-    assert [instruction for instruction in instructions if instruction not in assembly] == []
 
 
 @pytest.mark.parametrize(

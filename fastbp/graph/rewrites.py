@@ -3,7 +3,9 @@
 A new node takes over the output values of the one that it replaces, so nothing else has to change.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
 
 import numpy as np
@@ -13,7 +15,7 @@ from fastbp.graph.ops.elementwise import Activate, Apply, ElementwiseOp, Hadamar
 from fastbp.graph.ops.linear import Activated, Convolve, Linear, LinearGradient, MatMul, PooledFilterGradient
 from fastbp.graph.ops.norms import NormaliseBatch, NormaliseGroups, ScaleAndShift
 from fastbp.graph.ops.outside import StartSection
-from fastbp.graph.ops.shapes import SumOverBatch, Transpose, View
+from fastbp.graph.ops.shapes import Concatenate, Pad, Slice, SumOverBatch, Transpose, View
 from fastbp.graph.ops.tables import TableGradient
 from fastbp.graph.ops.windows import Adjoint, MaxPool
 from fastbp.graph.symbolic import Builder
@@ -74,6 +76,42 @@ def absorb_transposes(node: Node, draft: _Draft) -> list[Node] | None:
     if not maker or maker.op != Transpose((1, 0)):
         return None
     return [node._replace(op=MatMul(is_transposed=True), inputs=(node.inputs[0], *maker.inputs, *node.inputs[2:]))]
+
+
+@_rewrite
+def absorb_padding(node: Node, draft: _Draft) -> list[Node] | None:
+    """A convolution pads with zeros at no cost."""
+    pad = draft.private_maker(node.inputs[0]) if isinstance(node.op, Convolve) else None
+    if not (pad and isinstance(pad.op, Pad) and isinstance(node.op, Convolve) and node.op.sliding.padding):
+        return None
+    (x, filler), (*widths, channels) = pad.inputs, pad.op.widths
+    if filler.constant != 0 or any(channels):
+        return None
+    pairs = tuple((a + c, b + d) for (a, b), (c, d) in zip(widths, node.op.sliding.padding, strict=True))
+    draft.replace(pad)
+    return [
+        node._replace(
+            op=replace(node.op, sliding=replace(node.op.sliding, padding=pairs)), inputs=(x, *node.inputs[1:])
+        )
+    ]
+
+
+@_rewrite
+def join_halves(node: Node, draft: _Draft) -> list[Node] | None:
+    """The gradients of a tensor's two pieces are joined, where each would be padded with zeros and the two added."""
+    terms = [draft.private_maker(term) for term in node.inputs] if node.op == Apply("add") else []
+    shape, pieces = node.outputs[0].shape if terms else (), []
+    for term in terms:
+        if term and isinstance(term.op, Adjoint) and isinstance(term.op.forward, Slice) and term.op.shape == shape:
+            spans = term.op.forward.spans(shape)
+            pieces += [(spans, term)] if term.inputs[0].shape == tuple(map(len, spans)) else []
+    for (before, first), (after, second) in itertools.permutations(pieces, 2):
+        cut = [axis for axis, size in enumerate(shape) if not before[axis] == after[axis] == range(size)]
+        if len(cut) == 1 and [*before[cut[0]], *after[cut[0]]] == [*range(shape[cut[0]])]:
+            draft.replace(first)
+            draft.replace(second)
+            return [node._replace(op=Concatenate(cut[0]), inputs=(first.inputs[0], second.inputs[0]))]
+    return None
 
 
 @_rewrite
@@ -205,7 +243,7 @@ def open_norms(node: Node, draft: _Draft) -> list[Node] | None:
     return [*found, node]
 
 
-def recompute_norms(nodes: Sequence[Node], kept: Sequence[Value], least_size: float) -> list[Node]:
+def recompute_norms(nodes: Sequence[Node], _: Sequence[Value], least_size: float) -> list[Node]:
     """Backward needs a batch norm's input anyway, and makes the output again faster than it could fetch that too.
 
     So it is for samples of at least this size, whose batch has left the caches by then.

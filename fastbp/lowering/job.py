@@ -81,7 +81,7 @@ class Job(Builder):
         result = forward_pass(graph, inputs, weights, mode, self._next_stream)
         self._outputs += [x.value for x in result.outputs]
         kept = [*self._outputs, *(x.value for x in result.statistics.values())]
-        passes = [rewrites.absorb_transposes, rewrites.pool_before_relu]
+        passes = [rewrites.absorb_transposes, rewrites.absorb_padding, rewrites.pool_before_relu]
         self._rewrite([*passes, rewrites.fold_norms] if self.plan.folds_constants else passes, kept)
         return result
 
@@ -113,6 +113,7 @@ class Job(Builder):
         passes = (
             rewrites.use_winners(partial(pooled_gradient.pays, self.plan)),
             pruned,
+            rewrites.join_halves,
             rewrites.fuse_activations,
             rewrites.fuse_hadamards,
             rewrites.keep_signs,

@@ -37,7 +37,8 @@ class Network(Pickled):
     For a function, `input_shape` may be a dict or a tuple of shapes, and the result a tensor, a tuple or a dict. A size
     of None may change from call to call. `seed` fixes the initial weights, dropout, noise, and every shuffle and split
     in training. `threads` overrides `set_num_threads` for this network. `precision="exact"` sums every result from its
-    own terms alone, so that equal windows give equal bits; "full" takes the fastest algorithm that is safe.
+    own terms alone, so that equal windows give equal bits; "full" takes the fastest algorithm that is safe;
+    "mixed" also gives large products 16-bit operands.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ from fastbp.torch.rules.draws import Mask
 from fastbp.torch.rules.table import Weights
 
 ONLY_MOVE = View, Transpose, Slice, Broadcast
-FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+FLOATS: dict[torch.dtype, np.dtype] = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 
 
 def autocast_type() -> torch.dtype | None:

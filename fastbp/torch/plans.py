@@ -5,11 +5,12 @@ Their inputs are "random state", "x 0", "x 1"…, "y 0", "y 1"…, and the gradi
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastbp.graph.modes import Mode
+from fastbp.graph.symbolic import Symbolic
 from fastbp.graph.values import Graph, Value
 from fastbp.lowering.job import Job
 from fastbp.runtime.plan import Plan
@@ -25,7 +26,7 @@ def _signature(graph: Graph, values: list[Value]) -> Hashable:
     def name(value: Value) -> Hashable:
         return numbers[value] if value.constant is None else (value.shape, value.constant.tobytes())
 
-    steps = []
+    steps: list[Any] = []
     for op, inputs, outputs, _ in graph.nodes:
         steps.append((type(op), repr(vars(op)), *map(name, inputs)))
         numbers.update((value, number) for number, value in enumerate(outputs, len(numbers)))
@@ -56,7 +57,7 @@ def program(task: Task, settings: Settings, wanted: Collection[int] = (), seeds:
     plan = Plan(*settings)
     with Job(plan, plan.external("random state", np.int64).within(0, 2)) as job:
 
-        def given(name: str, like: Value):  # type: ignore[no-untyped-def]
+        def given(name: str, like: Value) -> Symbolic:
             return job.given(plan.external(name, like.kind.dtype(plan.dtype)), like.shape, like.is_batch, like.kind)
 
         tensors = [given(f"x {number}", value) for number, value in enumerate(task.values)]

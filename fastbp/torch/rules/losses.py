@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from fastbp.graph.symbolic import Symbolic
+from fastbp.graph.ops.shapes import TakeAlong
+from fastbp.graph.symbolic import emit
 from fastbp.torch.held import Held, combine, require
 from fastbp.torch.rules.arithmetic import divide, minus_log_sigmoid, times
 from fastbp.torch.rules.reductions import reduce
@@ -63,8 +64,8 @@ def negative_log_likelihood(x: Held, labels: Held, weight: Held | None, reductio
         scores = scores.as_batch_like(places).whole()
         require(scores.batch_dim == places.batch_dim, "its labels are not a batch")
         order = *(dim for dim in scores.axes() if dim != 1), 1
-        indices: Symbolic = places.as_batch_like(scores).whole().arranged(order)
-        return scores.holding(np.take_along_axis(scores.arranged(order), indices, -1), order)  # type: ignore[call-overload]
+        indices = places.as_batch_like(scores).whole().arranged(order)
+        return scores.holding(emit(TakeAlong(len(order) - 1), scores.arranged(order), indices), order)
 
     weights = at_places(weight.reshaped((classes, *[1] * (x.ndim - 2))).expanded(x.shape)) if weight else 1
     terms = combine(lambda score, w, counts: np.where(counts, -score * w, 0), at_places(x), weights, counts)

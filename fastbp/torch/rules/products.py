@@ -47,8 +47,8 @@ def multiply_each(x: Held, matrices: Held) -> Held:
 @rule("embedding")
 def look_up(table: Held, ids: Held, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False) -> Held:
     require(not (by_frequency or sparse), "its gradient is sparse, or scaled by frequency")
-    layer = Embedding(*table.shape, padding_idx=None if padding_idx < 0 else padding_idx)
+    count, width = table.shape
+    layer = Embedding(count, width, None if padding_idx < 0 else padding_idx)
     ids = ids.whole()
     rows = calling(layer, (0, 1), weight=table)(ids.arranged(ids.axes()))
-    width = table.shape[1]
     return Held(rows, (*ids.shape, width), (*ids.sizes, width), (*ids.order, ids.ndim), ids.batch_dim)

@@ -164,7 +164,7 @@ def overwrite_one(x: Held, new: Held, dim: int, index: int) -> Held:
     return overwrite(x, _with_new_dim(new, dim), dim, index, index + 1)
 
 
-def widths_by_dim(pad: Sequence[int], rank: int) -> list[tuple[int, ...]]:
+def widths_by_dim(pad: Sequence[int], rank: int) -> list[tuple[int, int]]:
     """PyTorch lists them from the last dim backwards."""
     pairs = list(itertools.batched(pad, 2, strict=True))[::-1]
     return [(0, 0)] * (rank - len(pairs)) + pairs
