@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import fastbp as fb
+from fastbp.runtime import compiler, pipeline
 
 ROOT = Path(__file__).parent.parent
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc, or sets Linux's limits")
@@ -122,3 +123,9 @@ def run_python(code, timeout=300, **environment):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def lowered(kernel, description, parallel=False):
+    """Numba's result for a kernel, before it becomes machine code."""
+    options = {**compiler.OPTIONS, "parallel": parallel}
+    return pipeline.lowered(getattr(kernel, "py_func", kernel), compiler.numba_types(description), options)

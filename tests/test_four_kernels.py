@@ -9,7 +9,7 @@ import fastbp as fb
 from fastbp import ops
 from fastbp.kernels import activations, im2row, matmul, sums
 from fastbp.runtime import compiler, runner
-from tests.helpers import training_program
+from tests.helpers import lowered, training_program
 
 BODIES = {
     im2row.parallel_im2row: im2row.im2row,
@@ -48,7 +48,7 @@ def test_a_training_step_calls_all_four_bodies(called):
 
 
 def test_the_runner_that_calls_them_is_a_parallel_loop(called):
-    compiled = compiler.lowered(runner.run_workers, compiled_forms(runner.run_workers)[0], parallel=True)
+    compiled = lowered(runner.run_workers, compiled_forms(runner.run_workers)[0], parallel=True)
     assert is_parallel(compiled)
     assert runner.start_worker.__name__ in callees(compiled.library)
 
@@ -59,7 +59,7 @@ def test_a_product_is_compiled_with_the_hadamard_step_inside(called):
     try:
         for kernel, description in called:
             if kernel is matmul.multiply:
-                compiler.lowered(kernel, description, parallel=False)
+                lowered(kernel, description, parallel=False)
     finally:
         sys.setprofile(None)
     assert (activations.__file__, "times_slope") in traced
@@ -69,6 +69,6 @@ def test_a_product_is_compiled_with_the_hadamard_step_inside(called):
 def test_each_of_the_four_ops_is_a_parallel_loop_over_the_same_body(kernel):
     x = np.ones((2, 4, 4, 3))
     ops.bias_grad(ops.hadamard(ops.col2im(ops.im2row(x, 3), x.shape, 3), x, "relu"))
-    compiled = compiler.lowered(kernel, compiled_forms(kernel)[0], parallel=True)
+    compiled = lowered(kernel, compiled_forms(kernel)[0], parallel=True)
     assert is_parallel(compiled)
     assert BODIES[kernel].__name__ in callees(compiled.library)

@@ -93,7 +93,7 @@ def test_a_cache_that_cannot_be_written():
 
 
 def test_an_edit_to_a_callee_is_not_served_from_the_cache(tmp_path):
-    shutil.copytree(ROOT / "fastbp", tmp_path / "fastbp")
+    shutil.copytree(ROOT / "fastbp", tmp_path / "fastbp", copy_function=shutil.copyfile)  # Wine has no `copy2`
     script, cache = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {ONE_KERNEL}", str(tmp_path / "cache")
     assert run_python(script, NUMBA_CACHE_DIR=cache).stdout == "[0. 3.]\n"
     source = tmp_path / "fastbp/kernels/activations.py"

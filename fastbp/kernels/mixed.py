@@ -103,10 +103,8 @@ def multiply_block(
     """For one group, the terms from `size.top` to `size.bottom`, and as many columns as there is room for."""
     top, bottom, words = size.top, size.bottom, words_for(size.bottom - size.top, a.data)
     has_words = round_right(shape, Lines(b.data, b.stride, top, bottom), b.spread, size.columns, room)
-    narrow, wide = (
-        RowList(local(ROWS, errands), local(ROWS, errands)),
-        RowList(local(ROWS, errands), local(ROWS, errands)),
-    )
+    narrow = RowList(local(ROWS, errands), local(ROWS, errands))
+    wide = RowList(local(ROWS, errands), local(ROWS, errands))
     starts, units, stride = local(ROWS + SPARE_ROWS, errands), local(ROWS, c.data), 1
     for first in range(0, size.rows, ROWS):
         rows, count = min(ROWS, size.rows - first), 0

@@ -1,6 +1,5 @@
 """The `torch.compile` backend. It replaces each run of supported operations in a graph with one call."""
 
-import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from fastbp.support.checks import precision_name
-from fastbp.torch import transforms
 from fastbp.torch.kernel import Kernel
 from fastbp.torch.partition import Partition
 from fastbp.torch.runs import Run, same_tensor
@@ -22,10 +20,8 @@ def backend(
     Its one option is "precision". The others, and `mode`, tune other backends, and mean nothing here.
     """
     precision = precision_name(options["precision"]) if options and "precision" in options else None
-    eager = GraphModule(module, copy.deepcopy(module.graph)).forward
     module.graph = _with_runs(module.graph, Partition(module.graph).runs, precision)
-    fused = module.forward
-    return lambda *inputs: eager(*inputs) if transforms.are_active() else fused(*inputs)
+    return module.forward
 
 
 def _with_runs(old: Graph, runs: Sequence[Run], precision: str | None) -> Graph:

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 from fastbp.runtime import threads
 from fastbp.runtime.segment import Stopped
-from fastbp.torch import plans, replay
+from fastbp.torch import plans, replay, transforms
 from fastbp.torch.drafts import autocast_type
 from fastbp.torch.held import Unsupported
 from fastbp.torch.memory import Blank, Pool
@@ -83,7 +83,7 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> Sequence[torch.Tensor]:
         tensors, numbers = arguments[: self._tensor_count], arguments[self._tensor_count :]
-        if (passes := self._passes_for(tensors, numbers)) is None:
+        if transforms.are_active() or (passes := self._passes_for(tensors, numbers)) is None:
             return self._eager(*arguments)
         random_state = torch.randint(2**62, (2,), device="cpu") if passes.is_random else None
         try:

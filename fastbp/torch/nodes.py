@@ -49,6 +49,10 @@ def memory_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else id(tensor)
 
 
+def memories_of(*nodes: Node) -> set[int]:
+    return {*map(memory_of, tensors_in(*nodes))}
+
+
 def stand_in(value: Any) -> Any:
     """A new tensor like this one, or a number, with the sizes that the graph was traced for."""
 

@@ -5,29 +5,22 @@ could notice that it has been put off.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 
-from fastbp.torch import transforms, underflow
 from fastbp.torch.drafts import Blamed, Draft, Roles
 from fastbp.torch.effects import Effects, rehearse
 from fastbp.torch.held import Unsupported, require
-from fastbp.torch.nodes import SYMBOLS, call, example, is_tensor, memory_of, tensors_in
+from fastbp.torch.nodes import SYMBOLS, call, example, is_tensor, memories_of, tensors_in
 from fastbp.torch.numbers import simplify_numbers
-from fastbp.torch.reading import NO_RULE
+from fastbp.torch.refusals import refusals_in
 from fastbp.torch.runs import Run
 
 AUTOCAST_CALLS = torch.amp._enter_autocast, torch.amp._exit_autocast
 HARMLESS_CALLS = torch._C._log_api_usage_once, torch._assert, torch._check
-
-
-def _memories(*nodes: Node) -> set[int]:
-    return {*map(memory_of, tensors_in(*nodes))}
 
 
 def _needs_gradient(node: Node) -> bool:
@@ -68,8 +61,8 @@ class _OpenRun:
         require(all(s in self.nodes or is_tensor(s) or not tensors_in(s) for s in sources), "it picks from a list")
         computes = self.draft.take(node)
         self.nodes.add(node)
-        self.read |= _memories(*sources)
-        self.made |= _memories(node) - self.read
+        self.read |= memories_of(*sources)
+        self.made |= memories_of(node) - self.read
         self.statistics |= effects.statistics
         self.computes |= computes
         self.needs_gradient |= _needs_gradient(node)
@@ -83,9 +76,9 @@ class Partition:
         self._calls = [node for node in graph.nodes if node.op.startswith("call")]
         self._examples = {node: example(node) for node in graph.nodes}
         self._weights = _weights_among(graph.nodes)
-        self._returned = _memories(*filter(_needs_gradient, graph.output_node().all_input_nodes))
+        self._returned = memories_of(*filter(_needs_gradient, graph.output_node().all_input_nodes))
         self._effects = {node: rehearse(node) for node in self._in_their_modes()}
-        self._refusals = self._first_refusals(graph)
+        self._refusals = refusals_in(graph, self._effects)
         refused = -1
         while refused < len(self._refusals):  # closing a run may show that it cannot give one of its results
             refused = len(self._refusals)
@@ -98,38 +91,6 @@ class Partition:
             yield node
             if node.target in AUTOCAST_CALLS:
                 entered[node] = call(node, entered.__getitem__)
-
-    def _first_refusals(self, graph: Graph) -> dict[Node, str]:
-        if transforms.occur_in(graph):
-            return dict.fromkeys(self._calls, "its graph holds a function transform, or forward-mode derivatives")
-        refusals = dict.fromkeys(
-            underflow.exposed(self._effects), "a tiny number could reach a logarithm, and fastbp would flush it to 0"
-        )
-        reshaped = set().union(*(effects.reshaped for effects in self._effects.values()))
-        statistics = set().union(*(effects.statistics for effects in self._effects.values()))
-        names = Counter(itertools.chain(*map(_memories, graph.nodes)))
-        for node, effects in self._effects.items():
-            tensors = tensors_in(node, *node.all_input_nodes)
-            if "is_number" in node.meta:
-                refusals[node] = "it is a number that varies"
-            elif effects.is_opaque:
-                refusals[node] = "it cannot be traced without data"
-            elif not all(
-                type(tensor) is FakeTensor and not tensor.is_neg() and tensor.layout == torch.strided
-                for tensor in tensors
-            ):
-                refusals[node] = "it is not on plain, dense CPU tensors"
-            elif reshaped & {*map(memory_of, tensors)}:  # an example has the shape that its tensor has in the end
-                refusals[node] = "one of its tensors is reshaped in place"
-            elif node.target is torch._C._autograd._get_data_attr:  # functionalisation would take it for the tensor
-                refusals[node] = NO_RULE
-            elif "native_batch_norm" not in effects.operators and statistics & {*map(memory_of, tensors)}:
-                refusals[node] = "it reads running statistics that change"
-            elif any(names[memory] > 1 for memory in effects.statistics):
-                refusals[node] = "its statistics have views"
-            elif not effects.operators and is_tensor(node) and not any(example(node) is t for t in tensors[1:]):
-                refusals[node] = NO_RULE
-        return refusals
 
     def _walk(self) -> None:
         self.runs: list[Run] = []
@@ -153,19 +114,18 @@ class Partition:
         """Whether the run must come before the call."""
         effects = self._effects[node]
         is_overwritten = (effects.written | effects.statistics) & run.read
-        return bool(self._feeds(run, node) or is_overwritten or run.statistics & _memories(*node.all_input_nodes))
+        return bool(self._feeds(run, node) or is_overwritten or run.statistics & memories_of(*node.all_input_nodes))
 
     def _may_join(self, run: _OpenRun, node: Node) -> bool:
         """Autograd sees a run as one node, so nobody may need to tell its paths apart."""
         sources = [source for source in node.all_input_nodes if source in run.nodes]
-        uses_returned = _memories(*sources) & run.made & self._returned - _memories(node)
+        uses_returned = memories_of(*sources) & run.made & (self._returned - memories_of(node))
         is_second_graph = run.needs_gradient and _needs_gradient(node) and not any(map(_needs_gradient, sources))
         return bool(sources) and not (is_second_graph or (uses_returned and _needs_gradient(node)))
 
     def _place(self, node: Node) -> None:
         self._close([run for run in self._open if self._is_affected(run, node) and not self._may_join(run, node)])
         feeding = [run for run in self._open if self._feeds(run, node)]
-        require(feeding or tensors_in(node), "it gives no tensor")
         if feeding:
             try:
                 return self._join(node, feeding)
@@ -193,7 +153,7 @@ class Partition:
         if len(tensors) < 2:
             return [Roles(next(iter(tensors), None), self._weights)]
         widest = max(tensors, key=lambda each: (example(each).ndim, str(example(each).shape[0]) != "1"))
-        alone = [Roles(each, self._weights | set(tensors) - {each}) for each in (tensors[0], tensors[-1])]
+        alone = [Roles(each, self._weights | (set(tensors) - {each})) for each in (tensors[0], tensors[-1])]
         return [Roles(widest, self._weights), *alone]
 
     def _join(self, node: Node, feeding: Sequence[_OpenRun]) -> None:

@@ -62,7 +62,7 @@ class Reader(TorchDispatchMode):
     def __init__(self, batch: int) -> None:
         super().__init__()
         self.batch = batch
-        self.masks: list[draws.Mask] = []
+        self.masks: list[draws.Mask] = []  # in the order of their draws
         self.result: Any = None  # PyTorch's, of the operator that is being read
         self.arguments: Sequence[Any] = ()
         self._known: dict[int, tuple[torch.Tensor, Any]] = {}  # by ids, which must not be used again

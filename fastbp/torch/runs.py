@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fastbp.torch.drafts import Draft, Reading, Roles
-from fastbp.torch.nodes import example, is_tensor, memory_of, tensors_in
+from fastbp.torch.nodes import example, is_tensor, memories_of
 
 
 def same_tensor(node: Node) -> Node | None:
@@ -36,10 +36,10 @@ class Run:
 
     def _owners(self) -> set[Node]:
         """The nodes that give new memory. The members of a tuple count, if they are picked from it."""
-        seen = {*map(memory_of, tensors_in(*self.inputs))}
+        seen = memories_of(*self.inputs)
         owners = set()
         for node in self.nodes:
-            if memories := {*map(memory_of, tensors_in(node))} - seen:
+            if memories := memories_of(node) - seen:
                 owners.add(node)
                 seen |= memories if is_tensor(node) else set()
         return owners

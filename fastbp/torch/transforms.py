@@ -15,4 +15,4 @@ def are_active() -> bool:
 
 
 def occur_in(graph: Graph) -> bool:
-    return any(module_of(node) in _MODULES for node in graph.nodes)
+    return any(module_of(node) in _MODULES or node.target is torch._C._enter_dual_level for node in graph.nodes)

@@ -215,5 +215,5 @@ def test_precision_can_be_assigned_and_is_saved(rng, tmp_path):
     assert distinct_outputs() == (1, 1, 0)
     net.save(tmp_path / "net")
     assert fb.load(tmp_path / "net").precision == "exact"
-    with pytest.raises(ValueError, match="precision must be one of 'exact', 'full', got 'half'"):
+    with pytest.raises(ValueError, match="precision must be one of 'exact', 'full', 'mixed', got 'half'"):
         net.precision = "half"

@@ -18,7 +18,8 @@ with (
     import fastbp as fb
     from fastbp.sklearn import MLPRegressor
 
-from fastbp.runtime import compiler, footprints, pipeline  # noqa: E402
+from fastbp.runtime import compiler, footprints  # noqa: E402
+from tests.helpers import lowered  # noqa: E402
 from tests.networks import LAYERS, NETWORKS  # noqa: E402
 
 llvm.initialize_all_targets()
@@ -34,13 +35,12 @@ def do_nothing(words):
 
 def assemble(function, description, parallel):
     """In place of running it. Each kernel takes its first types."""
-    plain = getattr(function, "py_func", function)
-    if plain not in seen:
-        seen.add(plain)
-        lowered = pipeline.lowered(plain, compiler.numba_types(description), compiler.OPTIONS)
-        with mock.patch.object(lowered.library, "_finalize_final_module"):  # which would make code for the host
-            lowered.library.finalize()
-        module = llvm.parse_assembly(lowered.library.get_llvm_str())
+    if function not in seen:
+        seen.add(function)
+        library = lowered(function, description).library
+        with mock.patch.object(library, "_finalize_final_module"):  # which would make code for the host
+            library.finalize()
+        module = llvm.parse_assembly(library.get_llvm_str())
         module.triple, module.data_layout = triple, str(machine.target_data)
         print(machine.emit_assembly(module))
     return do_nothing.address
