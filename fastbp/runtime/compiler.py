@@ -16,6 +16,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite.binding import ffi
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing import templates
@@ -33,8 +34,10 @@ NEWEST_KNOWN_NUMBA = 0, 68
 # Kernels own no arrays and raise nothing, so they need neither reference counts nor Python wrappers.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
-if hasattr(os, "register_at_fork"):  # or a child forked while another thread compiles would wait for ever
-    _lock = global_compiler_lock
+# A child forked while another thread compiles, or frees one of LLVM's objects, would wait for these locks for ever.
+# A fork takes them from last to first, as a compiling thread does. A newer llvmlite may keep its own elsewhere.
+_locks = getattr(getattr(ffi.lib, "_lock", None), "_lock", None), global_compiler_lock
+for _lock in filter(None, _locks) if hasattr(os, "register_at_fork") else ():
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 

@@ -4,21 +4,16 @@ That pipeline is no stable interface. `compiler.py` tries it before it trusts a 
 """
 
 import gc
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from llvmlite.binding import ffi, parse_assembly
+from llvmlite.binding import parse_assembly
 from numba import types
 from numba.core import codegen, compiler, config
 from numba.core.registry import cpu_target
 
 from fastbp.simd.bridge import entry_module
-
-if hasattr(os, "register_at_fork"):  # a child forked while a thread frees one of LLVM's objects would wait for ever
-    _lock = ffi.lib._lock._lock
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class _Library(codegen.JITCodeLibrary):
