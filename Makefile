@@ -41,9 +41,11 @@ test-floors: $(VENV)/.dev
 test-windows: $(VENV)/.dev
 	.ci/windows -q -n auto --maxprocesses 4 --ignore tests/peers
 
-# Emulation is some twenty times as slow, so this takes only the kernels. `.ci/arm` takes any tests.
+# Emulation is so slow that this takes a sample: a training step, and the kernels that do not need many shapes.
+# `.ci/arm` takes any tests.
 test-arm: $(VENV)/.dev
-	.ci/arm -q -n auto --maxprocesses 4 tests/kernels
+	.ci/arm -q -n auto --maxprocesses 4 tests/test_four_kernels.py \
+	    tests/kernels/test_primitives.py tests/kernels/test_regions.py tests/kernels/test_skipping.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ with (
     from fastbp.sklearn import MLPRegressor
 
 from fastbp.runtime import compiler, footprints  # noqa: E402
+from fastbp.tools import profiling  # noqa: E402
 from tests.helpers import lowered  # noqa: E402
 from tests.networks import LAYERS, NETWORKS  # noqa: E402
 
@@ -51,7 +52,6 @@ def step(layers, shape, loss=None, optimizer=None, batch=64, precision="full", *
     trainer = fb.Trainer(net, loss or fb.MSE(), optimizer or fb.SGD(), **options)
     x, y = np.zeros((batch, *net.input_shape)), np.full((batch, *net.output_shape), 0.5)
     trainer.fit(x, y, batch_size=batch, sample_weight=np.ones(batch) if loss else None, progress=False)
-    return trainer, x, y
 
 
 def takes_and_draws(x):
@@ -66,8 +66,10 @@ with mock.patch.object(compiler, "_load_or_build", assemble), warnings.catch_war
     step([fb.Dense(1024), fb.ReLU(), fb.Dense(1024)], 1024, batch=256, precision="mixed")
     step([fb.RandomFlip(), fb.Conv2d(256, 3), fb.Dropout(), fb.GlobalAvgPool()], (18, 18, 256), precision="mixed")
     step(takes_and_draws, 3, fb.CrossEntropy() + fb.MSE(), fb.Adam(), ema=0.9)
-    step([fb.Embedding(999, 2)], 3)
-    fb.profile(*step([fb.Dense(2)], 3, optimizer=fb.RMSprop()), seconds=0)
+    step([fb.Embedding(100_000, 8), fb.BatchNorm()], 3)
+    step([fb.BatchNorm()], 3, ema=0.9)
+    step([fb.Dense(2)], 3, optimizer=fb.RMSprop())
+    profiling._limits(np.dtype(np.float32), 2)
     MLPRegressor(max_iter=1).fit(scipy.sparse.eye(99, format="csr"), np.ones(99))
     images = np.ones((64, 32, 32, 8), np.float32)
     fb.ops.col2im(fb.ops.im2row(images, 3), images.shape, 3)
