@@ -33,7 +33,9 @@ def most_columns(tile: TileShape) -> int:
 
 
 def pays(plan: Plan, tile: TileShape, call: Call | None) -> bool:
-    if not (call and call.depth and is_on(plan) and tile.rows >= 6 and tile.vectors >= 2):  # others lack registers
+    """Other tiles than the usual ones wait for loads, or lack a register for the products."""
+    is_usual = (tile.rows, tile.vectors) == CPU.tiles[0] or (tile.rows >= 6 and tile.vectors >= 2)
+    if not (call and call.depth and is_on(plan) and is_usual):
         return False
     terms = call.depth / math.ceil(call.depth / MOST_TERMS)
     products = padded(math.ceil(terms), 2 * tile.lanes) / terms / PAIRS.speed + thresholds.SCALING_COST / terms
