@@ -16,6 +16,7 @@ from fastbp.runtime.compiler import kernel
 from fastbp.runtime.fetching import LIST_WORDS, is_done, list_errand, pace_of, take_errand
 from fastbp.runtime.footprints import Accesses, Along, footprint, reads, writes
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
+from fastbp.simd.cursors import Cursor, address_after, advanced, cursor_at, from_last, place_after
 from fastbp.simd.functions import multiply_add
 from fastbp.simd.memory import (
     address_of,
@@ -27,7 +28,6 @@ from fastbp.simd.memory import (
     load_tile,
     local,
     look_up,
-    offset_of,
     prefetch,
     prefetch_far,
     rows_at,
@@ -40,9 +40,10 @@ from fastbp.simd.memory import (
     zeros,
 )
 from fastbp.simd.pairs import multiply_add_pairs
-from fastbp.simd.system import finish_first
+from fastbp.simd.system import finish_first, opaque
 from fastbp.simd.values import Tile, TileShape
 
+AHEAD = 8  # terms by which a product fetches A ahead
 PACKED_ROWS = 8  # that `pack` reads side by side, while it fetches the next
 
 
@@ -61,7 +62,7 @@ class Left(NamedTuple):
     rows: Pointer
     columns: Pointer
     step: Index = 0
-    ahead: Index = None  # if columns lie far apart, prefetch this many ahead; their table must reach that far
+    fetches: Index = None  # 1 if columns lie far apart; their table must then reach `AHEAD` further
 
 
 class Right(NamedTuple):
@@ -134,9 +135,9 @@ def add_outer(
 
 
 @formula
-def fetch_ahead(a: Left, row: Index, k: Index) -> None:
-    if a.ahead is not None:
-        prefetch(a.data + row + offset_of(a.columns, k + a.ahead))
+def fetch_ahead(a: Left, column: Cursor) -> None:
+    if a.fetches is not None:
+        prefetch(place_after(column, AHEAD))
 
 
 @formula
@@ -212,6 +213,7 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                 bottom = min(top + size.depth_block, last)
                 for row in range(0, size.rows, shape.rows):
                     a_rows = look_up(shape, a.rows, row, size.rows)
+                    last_row, distances = a.data + (group * a.step + a_rows[-1]), from_last(a_rows)
                     c_rows = look_up(shape, c.rows, row, size.rows)
                     for left in range(first, min(first + size.column_block, size.columns), shape.width):
                         panel = b.data + (group * b.step + left * b.spread)
@@ -221,13 +223,14 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                         sums = zeros(shape, b.data)
                         first_list = errands if is_done(urgent) else urgent
                         wanted, pace = take_errand(first_list, bottom - top, shape.rows * shape.width)
-                        for k in range(top, bottom):
-                            fetch_ahead(a, group * a.step + a_rows[-1], k)
+                        a_column, b_row = cursor_at(last_row, a.columns, top), cursor_at(panel, b.stride, top)
+                        end = address_after(a_column, bottom - top)
+                        while address_after(a_column, 0) != end:
+                            fetch_ahead(a, a_column)
                             prefetch_far(wanted)
-                            wanted += pace
-                            a_column = a.data + (group * a.step + offset_of(a.columns, k))
-                            b_row = row_of(b, sums, panel + offset_of(b.stride, k), count)
-                            sums = add_outer(shape, sums, a_column, a_rows, b_row, left)
+                            factors = row_of(b, sums, place_after(b_row, 0), count)
+                            sums = add_outer(shape, sums, place_after(a_column, 0), distances, factors, left)
+                            a_column, b_row, wanted = advanced(a_column), advanced(b_row), opaque(wanted + pace)
                         results = in_floats(sums, c.units, row, size.rows, left)
                         if c.accumulate or top:
                             results = plus_tile(results, c.data + start, c_rows, count)

@@ -130,7 +130,7 @@ def multiply_block(
         )
         multiply(
             shape,
-            Left(a.data, wide.a, a.columns, 0, a.ahead),
+            Left(a.data, wide.a, a.columns, 0, a.fetches),
             b,
             Result(c.data, wide.c, 0, c.accumulate, None),
             Extents(1, rows - count, size.columns, size.depth, MOST_TERMS, size.columns, (0, 0, 0), top, bottom),
@@ -151,7 +151,7 @@ def multiply_mixed(
     in_words = Extents(size.groups, size.rows, size.columns, -(-size.depth // 2), 0, 0, size.next_group, 0, 0)
     for group in range(size.groups):
         list_next_group(urgent, a, b, c, in_words, group + 1)
-        own_a = Left(a.data + group * a.step, a.rows, a.columns, 0, a.ahead)
+        own_a = Left(a.data + group * a.step, a.rows, a.columns, 0, a.fetches)
         for left in range(0, size.columns, width):
             columns, start = min(width, size.columns - left), group * c.step + left
             own_b = Right(b.data + (group * b.step + left * b.spread), b.stride, b.spread, 0, b.may_overrun)

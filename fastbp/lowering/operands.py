@@ -64,7 +64,7 @@ class View:
         return not self.depthwise and (len(self.taps) == 1 or self.channels % thresholds.LINE == 0)
 
     def row_table(self, samples: int) -> np.ndarray:
-        return np.concatenate([grid(steps(samples, self.tensor.size), self.rows), steps(thresholds.AHEAD, 0)])
+        return np.concatenate([grid(steps(samples, self.tensor.size), self.rows), steps(matmul.AHEAD, 0)])
 
 
 class Piece(NamedTuple):

@@ -4,7 +4,6 @@ LINE = 16  # numbers that fill at least a cache line
 
 # Products with weights
 DEPTH_BLOCK = 512  # terms that are summed in registers
-AHEAD = 8  # terms by which a product fetches ahead
 LEAST_ROWS = 64  # that a call should get, to repay reading the weights
 FEW_ROWS = 16  # too few to repay packing the weights
 FEW_COLUMNS = 4  # too few to fill a vector

@@ -72,11 +72,11 @@ def gradient_by_samples(plan: Plan, pieces: Sequence[Piece], out: Reference, sam
     least = thresholds.LEAST_ROWS * (thresholds.MIXED_GROWTH if pays else 1) if len(pieces) == 1 else samples
     block = plan.rows(per_sample, math.ceil((whole.tensor.size + delta.size) / per_sample), least)
     shares = Shares(plan, len(whole.columns) * filters)
-    ahead = thresholds.AHEAD if whole.channels >= 2 * LINE and not whole.depthwise else None
+    fetches = 1 if whole.channels >= 2 * LINE and not whole.depthwise else None
     for number, piece in enumerate(pieces):
         a, rows = piece.a, len(piece.a.columns)
         depths = reference(a.row_table(block.samples)) + block.first
-        left = Left(a.tensor.at(block.sample), a.columns, depths, a.channels, ahead)
+        left = Left(a.tensor.at(block.sample), a.columns, depths, a.channels, fetches)
         right = unpacked(block.of(delta), filters, columns, tile, columns)
         if len(pieces) > 1:
             right = right._replace(stride=piece.c.row_table(block.samples))
@@ -115,7 +115,7 @@ def _gradient_by_channels(plan: Plan, tile: TileShape, a: View, delta: Tensor, o
         channel_table = grid(steps(block.capacity // LINE, most_pixels * LINE), steps(LINE))
         size = blocked(plan, tile, 1, block.count, filters, depth, depth_block)
         for tap in range(taps.first, taps.first + taps.count):
-            left = Left(strips + int(a.taps[tap]) // channels * LINE, channel_table, pixel_table, 0, thresholds.AHEAD)
+            left = Left(strips + int(a.taps[tap]) // channels * LINE, channel_table, pixel_table, fetches=1)
             result = Result(out + (block.first + tap * a.channels) * filters, steps(block.capacity, filters))
             mixes = mixing.Call(block.capacity, filters, most_depth, is_along=False)
             add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops, mixes=mixes)

@@ -140,7 +140,7 @@ class Passes:
         column, columns = (block.first, block.count) if self.is_large else (0, self.outputs)
         y = image_of(job.y, tiling.target, block.sample, column, columns)
         products = self._spectrum(plan.scratch, tiles.capacity, block.capacity if self.is_large else self.outputs)
-        left = Left(x.data, x.stride, 1, x.plane, 2 * LINE)
+        left = Left(x.data, x.stride, 1, x.plane, fetches=1)
         result = Result(products.data, products.stride, products.plane)
         size = blocked(plan, self.tile, tiling.frequencies, tiles.count, y.channels, self.inputs, self.inputs)
         size = self._fetching(size, tiles.capacity * x.stride, filters.step, tiles.capacity * products.stride)
@@ -161,7 +161,7 @@ class Passes:
         channels = block.capacity if self.is_large else self.outputs
         spectrum, tile = self._spectrum(self.plan.scratch, tiles.capacity, channels), self.gradient_tile
         self._transform(block, "result", y, spectrum, tiles.first, tiles.count)
-        left = Left(spectrum.data, 1, spectrum.stride, spectrum.plane, thresholds.AHEAD)
+        left = Left(spectrum.data, 1, spectrum.stride, spectrum.plane, fetches=1)
         result = Result(out.data, self.inputs, out.plane, accumulate)
         size = blocked(self.plan, tile, self.tiling.frequencies, y.channels, self.inputs, tiles.count, tiles.capacity)
         size = self._fetching(size, tiles.capacity * spectrum.stride, tiles.capacity * x.stride, channels * self.inputs)
@@ -228,7 +228,7 @@ class Passes:
         y = self._whole_spectrum("result", image_of(job.y, self.tiling.partner, 0))
         total = self._planes(plan.buffer, self.outputs, row)
         for block, own in plan.split_both(self.outputs, LINE, None, frequencies):
-            left = Left(y.data + (own.first * y.plane + block.first), 1, y.stride, y.plane, thresholds.AHEAD)
+            left = Left(y.data + (own.first * y.plane + block.first), 1, y.stride, y.plane, fetches=1)
             right = Right(x.data + own.first * x.plane, x.stride, 1, x.plane)
             out = total.data + (own.first * total.plane + block.first * row)
             result = Result(out, steps(block.capacity, row), total.plane)

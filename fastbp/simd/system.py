@@ -1,5 +1,7 @@
 """Formulas for the processor and the compiler: calls, atomics, a clock and the floating-point mode."""
 
+from dataclasses import replace
+
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
@@ -75,6 +77,15 @@ def finish_first(tile: Vector) -> None:
 def do_not_unroll() -> None:
     """Keeps the loop around it as it is written, which is faster for one of a few turns. It emits no instruction."""
     _empty_assembly()
+
+
+@formula
+def opaque(number: Index) -> Index:
+    """The same index or pointer, in a register. LLVM cannot see where it comes from, and so leaves the addresses of a
+    loop as they are written: its own choice often takes twice the instructions. It emits none."""
+    kind = number.value.type
+    unchanged = ir.InlineAsm(ir.FunctionType(kind, [kind]), "", "=r,0")
+    return replace(number, value=BUILDER.get().call(unchanged, [number.value], attrs=("nounwind",)))
 
 
 @formula
