@@ -183,14 +183,14 @@ def fuse_hadamards(node: Node, draft: _Draft) -> list[Node] | None:
 
 
 @_rewrite
-def keep_signs(node: Node, draft: _Draft) -> list[Node] | None:
+def keep_masks(node: Node, draft: _Draft) -> list[Node] | None:
     """If a ReLU's result goes to the caller, backward keeps a byte for each element in place of a copy."""
     if not (isinstance(node.op, Hadamard) and node.inputs[1] in draft.kept):
         return None
     maker = draft.maker(node.inputs[1])
-    if not (maker and isinstance(maker.op, Activate) and maker.op.f.sign):
+    if not (maker and isinstance(maker.op, Activate) and maker.op.f.masked_slope):
         return None
-    return [node._replace(inputs=(node.inputs[0], maker.outputs[2]))]
+    return [node._replace(op=Hadamard(maker.op.f.masked_slope), inputs=(node.inputs[0], maker.outputs[2]))]
 
 
 @_rewrite

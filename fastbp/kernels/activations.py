@@ -61,7 +61,8 @@ class Nonlinearity:
     slope: Elementwise  # f′(z), from z
     saved_slope: Elementwise  # f′(z), from what forward saved
     saves_output: bool
-    sign: Elementwise | None = None  # 0 or 1, from z, if that tells `saved_slope` as much as the output does
+    mask: Elementwise | None = None  # from z, where f′ has only two values
+    masked_slope: Elementwise | None = None  # f′(z), from that mask
 
     @staticmethod
     def from_output(f: Callable[..., Vector], slope: Callable[..., Vector], setting_count: int = 0) -> Nonlinearity:
@@ -75,15 +76,18 @@ class Nonlinearity:
         return Nonlinearity(value, from_z, Elementwise.of(lambda saved: saved), saves_output=False)
 
     def given(self, *settings: float) -> Nonlinearity:
-        value, slope, saved_slope = (Elementwise(f.code, *settings) for f in (self.value, self.slope, self.saved_slope))
-        return replace(self, value=value, slope=slope, saved_slope=saved_slope)
+        functions = {name: f for name, f in vars(self).items() if isinstance(f, Elementwise)}
+        return replace(self, **{name: Elementwise(f.code, *settings) for name, f in functions.items()})  # type: ignore[arg-type]
+
+    def with_mask_as_slope(self) -> Nonlinearity:
+        """For one whose f′ is 0 or 1."""
+        return replace(self, mask=self.slope, masked_slope=Elementwise.of(lambda mask: mask > 0))
 
 
 @cache
 def relu() -> Nonlinearity:
     """As in PyTorch, δ passes where z is NaN."""
-    rectifier = Nonlinearity.from_output(lambda z: at_least(z, 0), lambda a: (a > 0) | (a != a))
-    return replace(rectifier, sign=rectifier.saved_slope)
+    return Nonlinearity.from_output(lambda z: at_least(z, 0), lambda a: (a > 0) | (a != a)).with_mask_as_slope()
 
 
 @cache
@@ -91,7 +95,7 @@ def leaky_relu(keeps_sign: bool) -> Nonlinearity:
     """Its setting is the slope below 0."""
     build = Nonlinearity.from_output if keeps_sign else Nonlinearity.from_input
     leaky = build(lambda z, slope: where(z > 0, z, z * slope), lambda a, slope: where(a > 0, 1, slope), 1)
-    return replace(leaky, sign=Elementwise.of(lambda z: z > 0) if keeps_sign else None)
+    return replace(leaky, mask=Elementwise.of(lambda z: z > 0), masked_slope=leaky.saved_slope) if keeps_sign else leaky
 
 
 @cache
@@ -135,7 +139,8 @@ def silu() -> Nonlinearity:
 @cache
 def hardtanh() -> Nonlinearity:
     """Its settings are the bounds."""
-    return Nonlinearity.from_output(functions.clip, lambda a, low, high: ((a > low) & (a < high)) | (a != a), 2)
+    clipping = Nonlinearity.from_output(functions.clip, lambda a, low, high: ((a > low) & (a < high)) | (a != a), 2)
+    return clipping.with_mask_as_slope()
 
 
 def _hard_gate(z: Vector) -> Vector:

@@ -45,6 +45,7 @@ from fastbp.simd.values import Tile, TileShape
 
 AHEAD = 8  # terms by which a product fetches A ahead
 PACKED_ROWS = 8  # that `pack` reads side by side, while it fetches the next
+PACKED_AHEAD = 64  # numbers by which `pack_transposed` fetches ahead
 
 
 @dataclass(frozen=True)
@@ -289,12 +290,14 @@ def pack_transposed(source: Pointer, panels: Pointer, p: Packing) -> None:
     for piece in range(p.pieces):
         rows, target = source + p.offsets[2 * piece], panels + p.offsets[2 * piece + 1]
         for left in range(0, p.columns, p.width):
-            for top in range(0, p.depth, square.rows):
-                k_rows = strided(square, p.width, p.depth - top)
-                for j in range(left, left + p.width, square.rows):
-                    first = min(j, p.columns - 1)  # columns past the end are never used, so any real one will do
-                    j_rows = strided(square, p.stride, p.columns - first)
-                    fetch_tile(square, rows + ((first + p.width) * p.stride + top), j_rows)
+            for j in range(left, left + p.width, square.rows):
+                first = min(j, p.columns - 1)  # columns past the end are never used, so any real one will do
+                j_rows = strided(square, p.stride, p.columns - first)
+                for top in range(0, p.depth, square.rows):
+                    k_rows = strided(square, p.width, p.depth - top)
+                    ahead = top + PACKED_AHEAD  # along the same rows, and then along the next ones
+                    ahead += square.rows * p.stride - p.depth if ahead >= p.depth else 0
+                    fetch_tile(square, rows + (first * p.stride + ahead), j_rows)
                     tile = transposed(load_tile(square, rows + (first * p.stride + top), j_rows, p.depth - top))
                     store_tile(target + (left * p.spread + top * p.width + j - left), k_rows, tile, left + p.width - j)
 

@@ -11,11 +11,13 @@ from fastbp.runtime.compiler import kernel
 from fastbp.runtime.fetching import take_errand
 from fastbp.runtime.footprints import FOOTPRINTS, footprint
 from fastbp.simd.bridge import Index, Pointer, Vector, formula
+from fastbp.simd.cpu import CPU, KIB
 from fastbp.simd.functions import count_bits, lane_bits, lane_sum, lowest_bit, multiply_add
 from fastbp.simd.memory import (
     lanes,
     load,
     load_tile,
+    local,
     look_up,
     offset_of,
     one_line,
@@ -25,11 +27,12 @@ from fastbp.simd.memory import (
     strided,
     zeros,
 )
-from fastbp.simd.system import do_not_unroll
+from fastbp.simd.system import do_not_unroll, opaque
 from fastbp.simd.values import TileShape
 
-STRETCH = 64  # terms, with one bit each. Their rows of B stay in the first cache while A's rows go by
 VECTORS = 8  # of sums: enough to keep the multipliers busy
+# Terms, with one bit each. Their rows of B stay in a first cache of 32 KiB while A's rows go by.
+STRETCH = min(64, 24 * KIB // (VECTORS * CPU.vector_bytes))
 MOST_ROWS = 256  # whose partial sums stay in the second cache
 ROWS_AHEAD = 6
 ERRAND_STEPS = 8  # for each row of a stretch
@@ -55,11 +58,6 @@ class Panels(NamedTuple):
 def numbers_of(a: RowStarts, i: int) -> Pointer:
     """Past the end, the last row stands in."""
     return a.data + a.starts[min(i, a.rows - 1)]
-
-
-@formula
-def row_of(wide: TileShape, b: Panels, k: Index) -> Vector:
-    return load_tile(wide, b.data + k * wide.width, b.offsets)
 
 
 @formula
@@ -100,21 +98,33 @@ def nonzero_share(a: Left, size: Extents) -> float:
 
 
 @kernel
-def forced_bits(wide: TileShape, b: Panels, count: int) -> int:
-    """All `count` if those rows of B are not finite, for 0 × ∞ is NaN and must show. Otherwise none."""
+def line_up(wide: TileShape, b: Panels, count: int, lines: Pointer) -> int:
+    """Copies `count` rows of B to `lines`, where one pointer reaches a whole row.
+
+    Returns a bit for each if any is not finite, for 0 × ∞ is NaN and must show. Otherwise none.
+    """
     spoiled = zeros(wide, b.data)
     for k in range(count):
-        spoiled = plus_multiple(spoiled, 0.0, row_of(wide, b, k))
+        row = load_tile(wide, b.data + k * wide.width, b.offsets)
+        store_tile(lines + k * wide.rows * wide.width, strided(wide, wide.width), row)
+        spoiled = plus_multiple(spoiled, 0.0, row)
     return (2 << (count - 1)) - 1 if lane_sum(spoiled) != 0 else 0
 
 
 @kernel
 def add_stretch(
-    wide: TileShape, a: RowStarts, b: Panels, partial: Pointer, count: int, resumed: int, errands: Pointer
+    wide: TileShape,
+    a: RowStarts,
+    b: Panels,
+    lines: Pointer,
+    partial: Pointer,
+    count: int,
+    resumed: int,
+    errands: Pointer,
 ) -> None:
     """partial[i] += Σₖ A[i, k]·B[k], for `count` terms. Unless `resumed`, it starts from zeros."""
     own, span = strided(wide, wide.width), wide.rows * wide.width
-    forced = forced_bits(wide, b, count)
+    forced = line_up(wide, b, count, lines)
     next_bits = nonzero_bits(numbers_of(a, 0), count)
     wanted, pace = take_errand(errands, a.rows * ERRAND_STEPS, count * span // ERRAND_STEPS)
     for i in range(a.rows):
@@ -131,7 +141,7 @@ def add_stretch(
         while bits:
             k = lowest_bit(bits)
             bits &= bits - 1
-            sums = plus_multiple(sums, numbers[k], row_of(wide, b, k))
+            sums = plus_multiple(sums, numbers[k], load_tile(wide, opaque(lines + k * span), own))
             do_not_unroll()
         store_tile(partial + i * span, own, sums)
 
@@ -142,6 +152,7 @@ def multiply_nonzeros(
 ) -> None:
     wide = panels_of(shape)
     span, most_rows = wide.rows * wide.width, even_step(size.rows, MOST_ROWS, 1)
+    lines = local(STRETCH * span, partial)
     for left in range(0, size.columns, span):
         right = min(left + span, size.columns)
         panels = strided(wide, shape.width * b.spread, -((left - right) // shape.width))
@@ -153,7 +164,7 @@ def multiply_nonzeros(
                 for k in range(top, bottom, stretch):
                     own_a = RowStarts(a.data + offset_of(a.columns, k), a.rows + first, rows)
                     own_b = Panels(b.data + (k * b.stride + left * b.spread), panels)
-                    add_stretch(wide, own_a, own_b, partial, min(stretch, bottom - k), k - top, errands)
+                    add_stretch(wide, own_a, own_b, lines, partial, min(stretch, bottom - k), k - top, errands)
                 for row in range(0, rows, shape.rows):
                     c_rows = look_up(shape, c.rows + first, row, rows)
                     for j in range(left, right, shape.width):

@@ -19,7 +19,7 @@ COPY = Expression((), (0,))  # of the only array, or the only number
 
 def _functions(op: Activate | Hadamard) -> list[Elementwise | None]:
     """The one that gives each output."""
-    return [op.slope] if isinstance(op, Hadamard) else [op.f.value, op.f.slope, op.f.sign]
+    return [op.slope] if isinstance(op, Hadamard) else [op.f.value, op.f.slope, op.f.mask]
 
 
 def expression_of(

@@ -116,7 +116,7 @@ class Job(Builder):
             rewrites.join_halves,
             rewrites.fuse_activations,
             rewrites.fuse_hadamards,
-            rewrites.keep_signs,
+            rewrites.keep_masks,
             rewrites.open_norms,
             recompute,
             fuse_elementwise,

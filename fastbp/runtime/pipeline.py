@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite.binding import parse_assembly
 from numba import types
-from numba.core import codegen, compiler, config
+from numba.core import codegen, compiler, config, typed_passes, untyped_passes
 from numba.core.registry import cpu_target
 
 from fastbp.simd.bridge import entry_module
@@ -42,6 +42,24 @@ class _InlinedLibrary(_Library):
         self._finalized = True
 
 
+class _Compiler(compiler.Compiler):
+    """Without the passes for closures, `with` and array expressions, none of which a serial kernel has."""
+
+    IDLE_PASSES = (
+        untyped_passes.WithLifting,
+        untyped_passes.InlineClosureLikes,
+        untyped_passes.InlineInlinables,
+        typed_passes.InlineOverloads,
+        typed_passes.NopythonRewrites,
+    )
+
+    def define_pipelines(self) -> list[Any]:
+        (pipeline,) = super().define_pipelines()
+        if not self.state.flags.auto_parallel.enabled:
+            pipeline.passes = [entry for entry in pipeline.passes if entry[0] not in self.IDLE_PASSES]
+        return [pipeline]
+
+
 def _lower(function: Any, kinds: tuple[types.Type, ...], options: dict[str, Any], library_class: type) -> Any:
     """Numba's result for a function, whose library has no machine code yet."""
     flags, contexts = compiler.Flags(), (cpu_target.typing_context, cpu_target.target_context)
@@ -49,7 +67,9 @@ def _lower(function: Any, kinds: tuple[types.Type, ...], options: dict[str, Any]
     flags.no_compile = True
     library = library_class(cpu_target.target_context.codegen(), function.__qualname__)
     library.enable_object_caching()
-    return compiler.compile_extra(*contexts, function, kinds, None, flags, {}, library=library)
+    return compiler.compile_extra(
+        *contexts, function, kinds, None, flags, {}, library=library, pipeline_class=_Compiler
+    )
 
 
 def inlined(function: Callable[..., Any], kinds: tuple[types.Type, ...], options: dict[str, Any]) -> Any:
