@@ -123,13 +123,17 @@ def row_of(b: Right, like: Vector, start: Pointer, count: Index) -> Vector:
 
 
 @formula
-def add_outer(
-    shape: TileShape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...], b_row: Vector, left: Index
-) -> Vector:
+def channels_from(shape: TileShape, a: Pointer, column: Index) -> Pointer:
+    """Only a depthwise tile's part of A depends on its columns."""
+    return a + column if isinstance(shape, Depthwise) else a
+
+
+@formula
+def add_outer(shape: TileShape, sums: Vector, a: Pointer, a_rows: tuple[Index, ...], b_row: Vector) -> Vector:
     """The micro-kernel's one step: sums[i, j] + a[a_rows[i]]·b_row[j]."""
     new_rows, add = [], multiply_add if sums.dtype.kind == "f" else multiply_add_pairs
     for offset, row in zip(a_rows, sums.split(), strict=True):
-        factor = load_like(row, a + left + offset) if isinstance(shape, Depthwise) else a[offset]
+        factor = load_like(row, opaque(a + offset)) if isinstance(shape, Depthwise) else a[offset]
         new_rows.append(add(factor, b_row, row))
         finish_first(new_rows[-1])
     return Tile.stack(new_rows)
@@ -224,13 +228,14 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                         sums = zeros(shape, b.data)
                         first_list = errands if is_done(urgent) else urgent
                         wanted, pace = take_errand(first_list, bottom - top, shape.rows * shape.width)
-                        a_column, b_row = cursor_at(last_row, a.columns, top), cursor_at(panel, b.stride, top)
+                        a_column = cursor_at(channels_from(shape, last_row, left), a.columns, top)
+                        b_row = cursor_at(panel, b.stride, top)
                         end = address_after(a_column, bottom - top)
                         while address_after(a_column, 0) != end:
                             fetch_ahead(a, a_column)
                             prefetch_far(wanted)
                             factors = row_of(b, sums, place_after(b_row, 0), count)
-                            sums = add_outer(shape, sums, place_after(a_column, 0), distances, factors, left)
+                            sums = add_outer(shape, sums, place_after(a_column, 0), distances, factors)
                             a_column, b_row, wanted = advanced(a_column), advanced(b_row), opaque(wanted + pace)
                         results = in_floats(sums, c.units, row, size.rows, left)
                         if c.accumulate or top:

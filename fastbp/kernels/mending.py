@@ -259,7 +259,7 @@ def mend_gradient(doubts: Pointer, images: Pointer, window: Window, delta: Point
                 sums, rest = zeros(shape, delta), out.channels - j
                 for k in range(depth):
                     delta_row = load(delta + ((top + k) * out.channels + j), rest)
-                    sums = add_outer(shape, sums, columns + k, strided(shape, POSITIONS), delta_row, 0)
+                    sums = add_outer(shape, sums, columns + k, strided(shape, POSITIONS), delta_row)
                     do_not_unroll()
                 store_tile(out.data + j, rows, plus_tile(sums, out.data + j, rows, rest), rest)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastbp.kernels import mixed
+from fastbp.kernels.matmul import Depthwise
 from fastbp.kernels.rounding import COPY_ROOM, MOST_TERMS
 from fastbp.lowering import thresholds
 from fastbp.lowering.shares import padded
@@ -35,7 +36,7 @@ def most_columns(tile: TileShape) -> int:
 def pays(plan: Plan, tile: TileShape, call: Call | None) -> bool:
     """Other tiles than the usual ones wait for loads, or lack a register for the products."""
     is_usual = (tile.rows, tile.vectors) == CPU.tiles[0] or (tile.rows >= 6 and tile.vectors >= 2)
-    if not (call and call.depth and is_on(plan) and is_usual):
+    if not (call and call.depth and is_on(plan) and is_usual) or isinstance(tile, Depthwise):
         return False
     terms = call.depth / math.ceil(call.depth / MOST_TERMS)
     products = padded(math.ceil(terms), 2 * tile.lanes) / terms / PAIRS.speed + thresholds.SCALING_COST / terms

@@ -133,16 +133,15 @@ class Weights:
 
 def choose_tile(dtype: np.dtype, rows: int, columns: int, depthwise: bool = False) -> TileShape:
     """The tile that wastes least, counting multiply-adds and loads alike."""
-    lanes = CPU.lanes(dtype)
-    if depthwise:
-        return matmul.Depthwise(*CPU.tiles[-1], lanes)
+    kind, sizes = (matmul.Depthwise, CPU.depthwise_tiles) if depthwise else (TileShape, CPU.tiles)
+    row_cost = thresholds.DEPTHWISE_ROW_COST if depthwise else thresholds.LOAD_COST
 
     def cost(tile: TileShape) -> float:
-        per_step = tile.rows * tile.vectors + thresholds.LOAD_COST * (tile.rows + tile.vectors)
-        preference = 1 if (tile.rows, tile.vectors) == CPU.tiles[0] else thresholds.RARE_TILE_COST
+        per_step = tile.rows * tile.vectors + row_cost * tile.rows + thresholds.LOAD_COST * tile.vectors
+        preference = 1 if (tile.rows, tile.vectors) == sizes[0] else thresholds.RARE_TILE_COST
         return math.ceil(rows / tile.rows) * math.ceil(columns / tile.width) * per_step * preference
 
-    return min((TileShape(*tile, lanes) for tile in CPU.tiles), key=cost)
+    return min((kind(*size, CPU.lanes(dtype)) for size in sizes), key=cost)
 
 
 def blocked(

@@ -14,7 +14,8 @@ KIB = 1024
 class Cpu:
     name: str
     vector_bytes: int
-    tiles: tuple[tuple[int, int], ...]  # the micro-kernel's (rows, vectors), fastest first; the last is for depthwise
+    tiles: tuple[tuple[int, int], ...]  # the micro-kernel's (rows, vectors), fastest first
+    depthwise_tiles: tuple[tuple[int, int], ...]
     block_bytes: int  # what one operand may take of a core's own cache (L2)
     masked_stores: bool  # AVX2 has them too, but they cost AMD's cores 40 operations each
 
@@ -22,10 +23,17 @@ class Cpu:
         return self.vector_bytes // np.dtype(dtype).itemsize
 
 
-AVX512 = Cpu("AVX-512", 64, ((6, 4), (8, 3), (8, 2), (1, 4), (9, 1)), 384 * KIB, masked_stores=True)
-AVX2 = Cpu("AVX2", 32, ((6, 2), (4, 3), (1, 8), (9, 1)), 192 * KIB, masked_stores=False)
-NEON = Cpu("NEON", 16, ((6, 4), (8, 2), (1, 8), (9, 1)), 192 * KIB, masked_stores=False)
-GENERIC = Cpu("128-bit", 16, ((4, 3), (6, 2), (1, 8), (9, 1)), 192 * KIB, masked_stores=False)
+AVX512 = Cpu(
+    "AVX-512",
+    64,
+    ((6, 4), (8, 3), (8, 2), (1, 4), (9, 1)),
+    ((6, 4), (9, 3), (9, 2), (9, 1)),
+    384 * KIB,
+    masked_stores=True,
+)
+AVX2 = Cpu("AVX2", 32, ((6, 2), (4, 3), (1, 8), (9, 1)), ((3, 4), (4, 3), (9, 1)), 192 * KIB, masked_stores=False)
+NEON = Cpu("NEON", 16, ((6, 4), (8, 2), (1, 8), (9, 1)), ((5, 4), (9, 2), (9, 1)), 192 * KIB, masked_stores=False)
+GENERIC = Cpu("128-bit", 16, ((4, 3), (6, 2), (1, 8), (9, 1)), ((3, 3), (9, 1)), 192 * KIB, masked_stores=False)
 
 
 @dataclass(frozen=True)
