@@ -5,6 +5,7 @@ import re
 import pytest
 
 import fastbp as fb
+from fastbp.simd.cpu import PAIRS
 from tests.helpers import ROOT, run_python
 
 
@@ -26,7 +27,17 @@ def test_a_missing_extra_is_named(part, package):
 def test_show_config(capsys):
     fb.show_config()
     facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
-    assert list(facts) == ["fastbp", "Python", "libraries", "CPU path", "threads", "other pools", "cache"]
+    assert list(facts) == [
+        "fastbp",
+        "Python",
+        "libraries",
+        "CPU path",
+        "mixed precision",
+        "threads",
+        "other pools",
+        "cache",
+    ]
+    assert ("gains nothing" in facts["mixed precision"]) == (PAIRS.speed == 1)
     assert facts["threads"].split()[0] == "3,"
 
 

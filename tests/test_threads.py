@@ -136,6 +136,19 @@ def test_threadpoolctl_limits_the_threads_and_then_leaves_no_trace(monkeypatch):
     assert threads.following(1) == 1
 
 
+def test_a_networks_own_threads_win_until_they_are_given_up(monkeypatch):
+    monkeypatch.setattr(threads, "_default", lambda: 6)
+    net = fb.Network([fb.Dense(9)], 9, threads=5)
+    with threadpoolctl.threadpool_limits(2):
+        assert (net.threads, parts_of(net, 64)) == (5, 5)
+    with pytest.raises(ValueError, match="threads"):
+        net.threads = 0
+    net.threads = None
+    assert parts_of(net, 64) == 3
+    fb.set_num_threads(None)
+    assert parts_of(net, 64) == 6
+
+
 @needs_linux
 def test_the_process_is_left_as_it_was(threading_layer):
     script = """

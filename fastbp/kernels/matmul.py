@@ -218,7 +218,7 @@ def multiply(shape: TileShape, a: Left, b: Right, c: Result, size: Extents, fini
                 bottom = min(top + size.depth_block, last)
                 for row in range(0, size.rows, shape.rows):
                     a_rows = look_up(shape, a.rows, row, size.rows)
-                    last_row, distances = a.data + (group * a.step + a_rows[-1]), from_last(a_rows)
+                    last_row, distances = a.data + (group * a.step + a_rows[-1]), from_last(a.rows, a_rows)
                     c_rows = look_up(shape, c.rows, row, size.rows)
                     for left in range(first, min(first + size.column_block, size.columns), shape.width):
                         panel = b.data + (group * b.step + left * b.spread)

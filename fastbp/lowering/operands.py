@@ -16,6 +16,7 @@ from fastbp.runtime.plan import Block, Plan
 from fastbp.runtime.symbols import Affine, Reference, Tensor
 from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU, PAIRS
+from fastbp.simd.cursors import FixedStride
 from fastbp.simd.values import TileShape
 
 
@@ -151,6 +152,12 @@ def blocked(
     depth_block = math.ceil(most_depth / math.ceil(most_depth / thresholds.DEPTH_BLOCK)) if most_depth else 1
     panels = max(1, CPU.block_bytes // (depth_block * tile.width * plan.dtype.itemsize))
     return Extents(groups, rows, columns, depth, depth_block, panels * tile.width)
+
+
+def row_stride(tile: TileShape, stride: int) -> int:
+    """For A's rows. A tall tile has too few registers for theirs, so each short stride gets a kernel of its own."""
+    is_tall = tile.rows >= thresholds.TALL_TILE
+    return FixedStride(stride) if is_tall and stride <= thresholds.MOST_FIXED_STRIDE else stride
 
 
 def skipping_width(plan: Plan) -> int:

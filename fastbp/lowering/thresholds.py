@@ -15,6 +15,7 @@ SHORT_ROW_BYTES = 2048
 SHORT_STREAMS, LONG_STREAMS = 128, 32  # rows of unpacked weights that are read side by side, if short or if long
 LOAD_COST = 0.4  # of a tile's load, in multiply-adds
 DEPTHWISE_ROW_COST = 2  # of a row of such a tile, which has so few terms that finding its rows counts too
+TALL_TILE, MOST_FIXED_STRIDE = 8, 4 * LINE  # in rows, and in numbers
 RARE_TILE_COST = 1.08  # a tile other than the first must gain this much, for each takes time to compile
 
 # Skipping zeros

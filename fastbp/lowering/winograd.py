@@ -24,7 +24,7 @@ from fastbp.lowering import mixing, thresholds
 from fastbp.lowering.cook_toom import Matrices
 from fastbp.lowering.epilogues import Epilogue
 from fastbp.lowering.mending import doubt_list, image_of, mend_pixels, windows_of
-from fastbp.lowering.operands import Weights, add_product, blocked, choose_tile, steps
+from fastbp.lowering.operands import Weights, add_product, blocked, choose_tile, row_stride, steps
 from fastbp.lowering.shares import Shares, odd_lines, padded
 from fastbp.lowering.thresholds import LINE
 from fastbp.lowering.tiling import Tiling
@@ -140,7 +140,7 @@ class Passes:
         column, columns = (block.first, block.count) if self.is_large else (0, self.outputs)
         y = image_of(job.y, tiling.target, block.sample, column, columns)
         products = self._spectrum(plan.scratch, tiles.capacity, block.capacity if self.is_large else self.outputs)
-        left = Left(x.data, x.stride, 1, x.plane, fetches=1)
+        left = Left(x.data, row_stride(self.tile, x.stride), 1, x.plane, fetches=1)
         result = Result(products.data, products.stride, products.plane)
         size = blocked(plan, self.tile, tiling.frequencies, tiles.count, y.channels, self.inputs, self.inputs)
         size = self._fetching(size, tiles.capacity * x.stride, filters.step, tiles.capacity * products.stride)
@@ -161,7 +161,7 @@ class Passes:
         channels = block.capacity if self.is_large else self.outputs
         spectrum, tile = self._spectrum(self.plan.scratch, tiles.capacity, channels), self.gradient_tile
         self._transform(block, "result", y, spectrum, tiles.first, tiles.count)
-        left = Left(spectrum.data, 1, spectrum.stride, spectrum.plane, fetches=1)
+        left = Left(spectrum.data, row_stride(tile, 1), spectrum.stride, spectrum.plane, fetches=1)
         result = Result(out.data, self.inputs, out.plane, accumulate)
         size = blocked(self.plan, tile, self.tiling.frequencies, y.channels, self.inputs, tiles.count, tiles.capacity)
         size = self._fetching(size, tiles.capacity * spectrum.stride, tiles.capacity * x.stride, channels * self.inputs)

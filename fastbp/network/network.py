@@ -115,6 +115,15 @@ class Network(Pickled):
         self._change(precision=precision_name(value))
 
     @property
+    def threads(self) -> int | None:
+        """The network's own number of threads, or None to follow `set_num_threads`."""
+        return self.engine.settings.threads
+
+    @threads.setter
+    def threads(self, value: int | None) -> None:
+        self._change(threads=records.thread_count(value))
+
+    @property
     def fuses(self) -> bool:
         """Set it to False to run each operation by itself, which is slower and changes only rounding."""
         return self.engine.settings.fuses

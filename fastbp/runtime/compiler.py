@@ -92,13 +92,13 @@ def kernel[Function: Callable[..., Any]](function: Function) -> Function:
 
 def flatten(argument: Any, words: list[Any]) -> Any:
     """Appends an argument's numbers and pointers to `words`, and returns a hashable description of its type."""
+    if argument is None or isinstance(argument, Static):
+        return argument
     if isinstance(argument, (int, Affine, np.integer)):
         words.append(argument)
         return int
     if isinstance(argument, tuple):
         return (type(argument), *[flatten(member, words) for member in argument])
-    if argument is None or isinstance(argument, Static):
-        return argument
     words.append(argument)
     return argument.dtype.char if isinstance(argument, (Reference, np.ndarray)) else float
 

@@ -74,9 +74,9 @@ def _change(chosen: int | None, limit: int | None) -> None:
         notify()
 
 
-def set_num_threads(threads: int) -> None:
-    """Sets the number of threads for the whole process."""
-    _change(whole_number(threads, "threads", most=MAX_THREADS), None)
+def set_num_threads(threads: int | None) -> None:
+    """Sets the number of threads for the whole process. None restores the default."""
+    _change(None if threads is None else whole_number(threads, "threads", most=MAX_THREADS), None)
 
 
 def share_cpus(processes: int) -> None:

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from fastbp.simd.bridge import Index, Pointer, formula
 from fastbp.simd.memory import address_of, pointer_at
 from fastbp.simd.system import opaque
-from fastbp.simd.values import Address
+from fastbp.simd.values import Address, Static
+
+
+class FixedStride(int, Static):
+    """A stride that a kernel is compiled for. It takes no register, for it is part of each instruction."""
+
+    def __repr__(self) -> str:
+        return f"FixedStride({int(self)})"
 
 
 class Cursor(NamedTuple):
@@ -46,6 +53,7 @@ def advanced(cursor: Cursor) -> Cursor:
 
 
 @formula
-def from_last(offsets: tuple[Index, ...]) -> tuple[Index, ...]:
-    """Each one's distance from the last, which saves the register of that one."""
-    return *(opaque(offset - offsets[-1]) for offset in offsets[:-1]), 0
+def from_last(axis: Pointer, offsets: tuple[Index, ...]) -> tuple[Index, ...]:
+    """The distances of these offsets along an axis from the last, which saves the register of that one."""
+    distances = [offset - offsets[-1] for offset in offsets[:-1]]
+    return *(distances if isinstance(axis, FixedStride) else map(opaque, distances)), 0

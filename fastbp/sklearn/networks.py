@@ -46,7 +46,7 @@ def network_for(mlp: Any) -> fb.Network:
     if not net or (net.layers, net.input_shape, net.dtype) != wanted:
         net = fb.Network.blank(Model(Definition.chain(*wanted[:2])), dtype)
     with net.engine.lock:  # a new network for these settings would lose the optimizer's state
-        net.engine.settings = net.engine.settings._replace(threads=threads_for(mlp.n_jobs))
+        net.threads = threads_for(mlp.n_jobs)
         net.precision = mlp.precision
     return net
 

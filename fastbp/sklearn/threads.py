@@ -58,7 +58,7 @@ blas = _Blas()
 
 def threads_for(n_jobs: int | None) -> int:
     """A negative `n_jobs` counts back from the default, as in joblib."""
-    if n_jobs and n_jobs > 0:
+    if n_jobs is not None and n_jobs >= 0:
         return whole_number(n_jobs, "n_jobs", most=MAX_THREADS)
     default, allowed = get_num_threads(), blas.users_threads()
     if allowed < len(available_cpus()):

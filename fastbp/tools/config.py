@@ -12,7 +12,7 @@ VERSION = "0.2.0"
 
 
 def show_config() -> None:
-    """Prints the versions, the CPU path, the threads, other libraries' pools and the cache."""
+    """Prints the versions, the CPU path and its 16-bit products, the threads, other libraries' pools and the cache."""
     libraries = ", ".join(f"{name} {metadata.version(name)}" for name in ("numba", "llvmlite", "numpy", "safetensors"))
     pools = [
         f"{pool['internal_api']} ({pool['num_threads']} threads)"
@@ -24,9 +24,10 @@ def show_config() -> None:
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "libraries": libraries,
         "CPU path": f"{cpu.CPU.name} ({cpu.ARCHITECTURE}, {cpu.MODEL})",
+        "mixed precision": cpu.PAIRS.instruction.removeprefix("llvm.x86.") or "gains nothing here, so runs as full",
         "threads": f"{threads.get_num_threads()}, on {len(threads.available_cpus())} available CPUs",
         "other pools": ", ".join(pools) or "none",
         "cache": cache.directory(),
     }
     for name, value in facts.items():
-        print(f"{name + ':':17}{value}")
+        print(f"{name + ':':18}{value}")

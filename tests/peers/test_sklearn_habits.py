@@ -146,6 +146,11 @@ def test_threadpool_limits_hold_unless_n_jobs_asks_for_more(four_cpus, solver, n
     assert threads_used(model) == unlimited
 
 
+def test_no_jobs_at_all_are_refused():
+    with pytest.raises(ValueError, match="n_jobs"):
+        MLPRegressor(n_jobs=0).fit(X, X[:, 0])
+
+
 def test_a_change_of_threads_keeps_the_optimizers_state(four_cpus):
     (mine, theirs), y = pair("regression")
     for limit in (4, 1, 2):
