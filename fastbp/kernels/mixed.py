@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fastbp.kernels.coarseness import add_emphasis, shortfall_across
+from fastbp.kernels.copying import fill_zeros
 from fastbp.kernels.matmul import (
     Extents,
     Finish,
@@ -19,7 +21,7 @@ from fastbp.kernels.matmul import (
     moved,
     multiply,
 )
-from fastbp.kernels.rounding import MOST_TERMS, WIDE, Lines, round_across, round_along, words_for
+from fastbp.kernels.rounding import MOST_TERMS, WIDE, Lines, round_across, round_along, unit_for, words_for
 from fastbp.runtime.compiler import kernel
 from fastbp.runtime.fetching import LIST_WORDS, is_done, list_errand
 from fastbp.runtime.footprints import FOOTPRINTS, footprint
@@ -40,13 +42,14 @@ class Order(Static):
 
 
 class Room(NamedTuple):
-    """For `ROWS` × `ROW_STRIDE` words of A, and for the words and units of so many columns of B, and `COPY_ROOM`."""
+    """For `ROWS` × `ROW_STRIDE` words of A; the words and units of so many columns of B; each term; and `COPY_ROOM`."""
 
     order: Order
     a: Pointer
     b: Pointer
     b_units: Pointer
     columns: int
+    emphasis: Pointer
     copy: Pointer
 
 
@@ -65,13 +68,15 @@ def strip_of(shape: TileShape, like: Pointer) -> TileShape:
 
 @kernel
 def round_right(shape: TileShape, b: Lines, spread: int, columns: int, room: Room) -> bool:
-    """Makes panels of words. Returns whether no column is wide."""
+    """Makes panels of words, and the terms' emphasis. Returns whether no column is wide."""
     words, strip = words_for(b.bottom - b.top, b.data), strip_of(shape, b.data)
+    fill_zeros(room.emphasis, 2 * words)
     for j in range(0, columns, strip.width):
         left = j - j % shape.width
         lines = Lines(b.data + (left * spread + j - left), b.terms, b.top, b.bottom)
         panel = room.b + (left * words + j - left)
-        store(room.b_units + j, round_across(strip, lines, columns - j, room.copy, panel, shape.width))
+        survey, copied = round_across(strip, lines, columns - j, room.copy, panel, shape.width)
+        store(room.b_units + j, unit_for(survey, add_emphasis(copied, room.emphasis)))
         for column in range(j, min(j + strip.width, columns)):
             if room.b_units[column] == WIDE:
                 return False
@@ -86,13 +91,15 @@ def round_left(order: Order, a: Lines, starts: Pointer, rows: int, room: Room, p
         for i in range(rows):
             places[i] = i * ROW_STRIDE
         for i in range(0, rows, step):
-            store(units + i, round_along(a, starts + i, min(step, rows - i), room.copy, room.a + places[i], ROW_STRIDE))
+            count, words = min(step, rows - i), room.a + places[i]
+            store(units + i, round_along(a, starts + i, count, room.emphasis, room.copy, words, ROW_STRIDE))
         return 1
     for i in range(rows):
         places[i] = (i - i % line.width) * ROW_STRIDE + i % line.width
     for i in range(0, rows, line.width):
         lines = Lines(a.data + starts[i], a.terms, a.top, a.bottom)
-        store(units + i, round_across(line, lines, rows - i, room.copy, room.a + places[i], line.width))
+        survey, copied = round_across(line, lines, rows - i, room.copy, room.a + places[i], line.width)
+        store(units + i, unit_for(survey, shortfall_across(copied, room.emphasis)))
     return line.width
 
 

@@ -1,6 +1,8 @@
 """Which products take 16-bit operands under `precision="mixed"`."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +30,14 @@ def is_on(plan: Plan) -> bool:
     return plan.precision == "mixed" and plan.dtype == np.float32 and PAIRS.speed > 1
 
 
+@contextmanager
+def switched_off(plan: Plan) -> Iterator[None]:
+    precision = plan.precision
+    plan.precision = "full" if is_on(plan) else precision
+    yield
+    plan.precision = precision
+
+
 def most_columns(tile: TileShape) -> int:
     """Whose words stay in the core's cache."""
     return padded(int(thresholds.MIXED_BLOCKS * CPU.block_bytes) // (2 * MOST_TERMS), tile.width)
@@ -48,4 +58,5 @@ def pays(plan: Plan, tile: TileShape, call: Call | None) -> bool:
 def room_for(plan: Plan, tile: TileShape, call: Call) -> mixed.Room:
     columns = min(padded(call.columns, tile.width), most_columns(tile))
     a, b = (plan.scratch(size, np.int32) for size in (mixed.ROWS * mixed.ROW_STRIDE, columns * MOST_TERMS // 2))
-    return mixed.Room(mixed.Order(call.is_along), a, b, plan.scratch(columns), columns, plan.scratch(COPY_ROOM))
+    units, emphasis, copy = map(plan.scratch, (columns, MOST_TERMS, COPY_ROOM))
+    return mixed.Room(mixed.Order(call.is_along), a, b, units, columns, emphasis, copy)

@@ -14,7 +14,18 @@ from fastbp.kernels import randomness as random_kernels
 from fastbp.kernels import softmax
 from fastbp.kernels.activations import Elementwise
 from fastbp.kernels.batch_norm import PerChannel
-from fastbp.lowering import convolution, direct, moving, pooled_gradient, pooling, reducing, resampling, sparse, tables
+from fastbp.lowering import (
+    convolution,
+    direct,
+    mixing,
+    moving,
+    pooled_gradient,
+    pooling,
+    reducing,
+    resampling,
+    sparse,
+    tables,
+)
 from fastbp.lowering import norms as norm_passes
 from fastbp.lowering.epilogues import Epilogue, scale_and_shift
 from fastbp.lowering.shares import bias_gradient
@@ -79,7 +90,8 @@ def _(op: linear.LinearGradient, request: Request, delta: Tensor, x: Tensor, w: 
         return None, dw
     if not op.forward.is_adjoint:
         return convolution.backward(plan, conv, delta, w.data, epilogue, x, target), dw
-    convolution.backward(plan, conv, x, w.data, None, delta, target)
+    with mixing.switched_off(plan):  # here x is the right operand, in which a fill value could go unnoticed
+        convolution.backward(plan, conv, x, w.data, None, delta, target)
     return convolution.forward(plan, conv, delta, w.data, epilogue, is_gradient=True) if epilogue else None, dw
 
 

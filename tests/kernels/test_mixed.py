@@ -12,6 +12,7 @@ from tests.helpers import assert_close, planned, program_of
 
 pytestmark = pytest.mark.skipif(PAIRS.speed == 1, reason="this CPU gains nothing from 16-bit products")
 PRODUCT, WINOGRAD = 5e-4, 2e-3
+COARSEST = 3e-3  # for a row that is only just taken in integers
 FILL = -9999
 
 
@@ -99,6 +100,33 @@ def test_features_in_other_units_spoil_no_output(always, rng, scale):
     x, weight = rng.standard_normal((96, 200)), rng.standard_normal((200, 64))
     x[:, 7], weight[7] = x[:, 7] * scale, weight[7] / scale
     assert errors(passes([fb.Dense(64)], x, weight=weight))[0] < PRODUCT
+
+
+@pytest.mark.parametrize("codes", [(FILL, -999), (FILL, -99), (1e20, 1e19), (300, 30)])
+def test_several_fill_codes_spoil_no_gradient(always, rng, codes):
+    x, delta = rng.standard_normal((400, 200)), rng.standard_normal((400, 64))
+    for first, code in enumerate(codes):
+        x[first::20], delta[first::20] = code, 0
+    assert errors(passes([fb.Dense(64)], x, delta))[2] < COARSEST
+
+
+@pytest.mark.parametrize("fill", [-99, FILL, 1e20])
+@pytest.mark.parametrize("channels", [np.s_[:], np.s_[::2], 3])
+@pytest.mark.parametrize("place", [np.s_[-1:, :], np.s_[-5:, :], np.s_[:, -7:]])
+@pytest.mark.parametrize("kind", [fb.Conv2d, fb.ConvTranspose2d])
+def test_filled_regions_under_a_masked_loss_spoil_no_filter(always, rng, kind, place, channels, fill):
+    x, delta = rng.standard_normal((2, 9, 14, 13, 64))
+    x[*place, :, channels] = fill
+    delta[place[0], slice(-8, None) if place[1].start else slice(None)] = 0
+    assert errors(passes([kind(64, 3, padding=1)], x, delta))[2] < 2 * COARSEST
+
+
+@pytest.mark.parametrize("decades", [1, 2, 3, 5, 8])
+def test_any_spread_of_scales_that_the_other_operand_undoes(always, rng, decades):
+    x, weight, delta = rng.standard_normal((200, 200)), rng.standard_normal((200, 64)), rng.standard_normal((200, 64))
+    scales = 10 ** rng.uniform(0, decades, (200, 1))
+    assert errors(passes([fb.Dense(64)], x * scales.T, weight=weight / scales))[0] < COARSEST
+    assert errors(passes([fb.Dense(64)], x * scales, delta / scales))[2] < COARSEST
 
 
 @pytest.mark.parametrize("intruder", [1e20, FILL, np.inf, np.nan])
