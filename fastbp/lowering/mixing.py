@@ -50,8 +50,8 @@ def pays(plan: Plan, tile: TileShape, call: Call | None) -> bool:
         return False
     terms = call.depth / math.ceil(call.depth / MOST_TERMS)
     products = padded(math.ceil(terms), 2 * tile.lanes) / terms / PAIRS.speed + thresholds.SCALING_COST / terms
-    row_cost = thresholds.ROUNDING_COST + thresholds.LINE_COST / terms * call.is_along
-    rounding = row_cost / min(call.columns, most_columns(tile)) + thresholds.ROUNDING_COST / call.rows
+    row_cost = thresholds.LEFT_ROUNDING_COST + thresholds.LINE_COST / terms * call.is_along
+    rounding = row_cost / min(call.columns, most_columns(tile)) + thresholds.RIGHT_ROUNDING_COST / call.rows
     return products + rounding < thresholds.WORTH_MIXING
 
 

@@ -179,7 +179,7 @@ def add_product(
     room = mixing.room_for(plan, tile, mixes) if mixes and mixing.pays(plan, tile, mixes) else None
     if skips:
         partial = plan.scratch(skipping.MOST_ROWS * skipping_width(plan))
-        share = thresholds.SKIPPING_SHARE / (PAIRS.speed if room else 1)
+        share = thresholds.SKIPPING_SHARE * (thresholds.MIXED_OVERHEAD / PAIRS.speed if room else 1)
         profile["fused"] = (*profile.get("fused", ()), "multiply_mixed") if room else profile.get("fused", ())
         block.call(skipping.multiply_skipping, *arguments, partial, share, room, **profile)
     elif room:

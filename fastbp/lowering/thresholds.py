@@ -26,10 +26,11 @@ SKIPPING_DEPTH = 64
 SKIPPING_WEIGHTS = 2**16  # in a layer, to repay compiling the kernel
 
 # 16-bit operands. Costs are in multiply-adds of float32.
-ROUNDING_COST = 8  # of one number
+LEFT_ROUNDING_COST, RIGHT_ROUNDING_COST = 8, 13  # of one number
 LINE_COST = 500  # of a row's scale
 SCALING_COST = 4  # of one result, after each block of terms
 WORTH_MIXING = 0.9  # the share of float32's cost under which they are taken
+MIXED_OVERHEAD = 1.3  # the factor that rounding adds, where the other choice is to skip zeros
 MIXED_BLOCKS = 1.5  # cache blocks that the rounded B may fill
 MIXED_GROWTH = 4  # of the blocks that a call gets, over which its rounding is spread
 MIXED_TILE_GROWTH = 2  # and of Winograd's, whose transforms suffer once they leave the cache
