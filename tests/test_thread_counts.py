@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fastbp as fb
 from fastbp import ops
+from fastbp.lowering.shares import share_of_planes
 from fastbp.runtime import sizing
 from tests import twins
 from tests.helpers import assert_close, parts_of
@@ -38,6 +41,32 @@ def test_ops_give_what_numpy_gives(sweep_seed):
     ]
     for actual, truth in pairs:
         assert_close(actual, truth)
+
+
+@pytest.mark.parametrize("threads", [5, 16, 64])
+@pytest.mark.parametrize(
+    ("batch", "side", "channels", "filters"),
+    [(64, 12, 64, 64), (61, 13, 70, 45), (3, 30, 24, 130), (8, 8, 96, 96), (2, 6, 200, 190)],
+)
+def test_winograd_shared_out_among_many_parts(rng, threads, batch, side, channels, filters):
+    fb.set_num_threads(threads)
+    x, delta = (rng.standard_normal((batch, side, side, size), np.float32) for size in (channels, filters))
+    w, b = rng.standard_normal((3, 3, channels, filters), np.float32), np.zeros(filters, np.float32)
+    wide, padding = [array.astype(float) for array in (x, w, b, delta)], ((1, 1), (1, 1))
+    assert_close(ops.conv2d(x, w, b, padding=1), twins.conv2d(*wide[:3], padding=padding))
+    truths = twins.conv2d(*wide, padding=padding)
+    for actual, truth in zip(ops.conv2d_backward(delta, x, w, padding=1), truths, strict=True):
+        assert_close(actual, truth)
+
+
+@given(planes=st.integers(1, 40), rows=st.integers(1, 100), grain=st.integers(1, 9), parts=st.integers(1, 130))
+def test_shares_of_planes_cover_each_row_once_and_evenly(planes, rows, grain, parts):
+    owners = np.zeros((parts, planes, rows), int)
+    for part in range(parts):
+        for own_planes, own_rows in share_of_planes(planes, rows, grain, part, parts):
+            owners[part][np.ix_(own_planes, own_rows)] += 1
+    assert (owners.sum(0) == 1).all()
+    assert np.ptp(owners[:, :, ::grain].sum((1, 2))) <= 1
 
 
 def check_step(net, x, y):

@@ -1,7 +1,7 @@
 """The operands of a matrix product, and the tiles and blocks that it goes in."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -94,7 +94,7 @@ class Weights:
     transposed: bool = False
     groups: int = 1
     step: int = 0
-    filled_depth: Index = None  # if it grows with the batch, up to `depth`
+    filled_depth: Index = None  # where only so much of `depth` is used
 
     @property
     def total_depth(self) -> int:
@@ -105,6 +105,11 @@ class Weights:
         """Whether it is one matrix, of (total depth, columns) or the transpose."""
         in_order = np.array_equal(self.taps, steps(len(self.taps), self.depth * self.stride))
         return self.groups == 1 and in_order and (len(self.taps) == 1 or not self.transposed)
+
+    def rows(self, block: Block) -> Weights:
+        """The block's share of each tap's depth."""
+        start = block.first * (1 if self.transposed else self.stride)
+        return replace(self, data=self.data + start, filled_depth=block.count)
 
     def pack(self, block: Block, panels: Reference, width: int, targets: np.ndarray, spread: int) -> None:
         """Packs the block's columns. `targets` tells where each tap of each group starts in a panel."""

@@ -100,13 +100,19 @@ class _Product:
         operands = self.tile, left, b, result, size, finish
         add_product(block, *operands, fused=self.epilogue.bodies, flops=flops, skips=skips, mixes=mixes)
 
+    def _packs_for_each_part(self) -> bool:
+        """Packing small weights costs less than fetching them from the others' caches, but transposing them may not."""
+        plan = self.plan
+        is_small = self.weights.packed_size(self.tile.width) * plan.dtype.itemsize <= CPU.block_bytes
+        has_few_rows = plan.parts > thresholds.FEW_PARTS and self.rows < thresholds.FEW_ROWS * plan.parts
+        return is_small and not plan.folds_constants and not (self.weights.transposed and has_few_rows)
+
     def by_rows(self) -> None:
         """Each part takes its own samples through all of W."""
         plan, weights, width = self.plan, self.weights, self.tile.width
         if self.reads_in_place:
             b = self._in_place(0)
-        elif weights.packed_size(width) * plan.dtype.itemsize <= CPU.block_bytes and not plan.folds_constants:
-            # Packing small weights costs each part less than fetching them from the others' caches.
+        elif self._packs_for_each_part():
             b = weights.pack_whole(plan.each_part(self.columns), Shares(plan, weights.packed_size(width)).own, width)
         else:
             b = weights.pack_shared(plan, plan.split(self.columns, width), width)

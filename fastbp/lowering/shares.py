@@ -1,6 +1,7 @@
 """Gradients that the parts add up separately, each over its own samples."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -51,3 +52,15 @@ def bias_gradient(plan: Plan, delta: Tensor, out: Reference) -> None:
     shares, block = Shares(plan, rows.channels, np.float64), plan.pixels(rows)
     block.call(sums.column_sums, block.of(rows), shares.own, block.count, rows.channels, block.resumed)
     add_up(plan, shares.data, shares.stride // joined, block.parts * joined, out, channels)
+
+
+def share_of_planes(planes: int, rows: int, grain: int, part: int, parts: int) -> Iterator[tuple[range, range]]:
+    """One part's stretch of the rows of all planes, in grains, as up to three boxes of (planes, rows)."""
+    grains = -(-rows // grain)
+    start, stop = (planes * grains * number // parts for number in (part, part + 1))
+    while start < stop:
+        plane, first = divmod(start, grains)
+        count = min(grains - first, stop - start)
+        height = (stop - start) // grains if count == grains else 1
+        yield range(plane, plane + height), range(first * grain, min(rows, (first + count) * grain))
+        start += height * count

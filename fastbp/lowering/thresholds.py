@@ -77,9 +77,12 @@ CHANNEL_BLOCK = 96
 LEAST_BLOCK_TILES = 48
 FAR_SPECTRA = 3  # cache blocks, beyond which a product's operands have left the core's cache
 LEAST_PART_TILES, MANY_PART_TILES = 12, 96
-FEW_PARTS, MANY_PARTS = 2, 16
-# Cache blocks that each part's own spectrum may take: with few parts and many tiles, usually, and with many parts.
-OWN_SPECTRUM_OF_FEW, OWN_SPECTRUM, OWN_SPECTRUM_OF_MANY = 64, 16, 4
+FEW_PARTS = 2
+# Cache blocks that F̂ may take if each part reads all of it: with few parts and many tiles, and usually.
+WHOLE_SPECTRUM_OF_FEW, WHOLE_SPECTRUM = 64, 16
+LEAST_GRADIENT_ROWS = 48  # of a part, to repay reading the whole batch's spectrum
+MOST_FILTER_REPEATS = 2  # parts that transform the same filters, beyond which they share F̂
+FEW_TERMS = 4  # that a part transforms at least
 SUMMED_AT_ONCE = 64 * LINE  # numbers of each frequency, when the parts' spectra are added up
 
 # Winograd's audit. A pixel, or a row of the filters' gradient, is summed again if no channel reaches this share of the

@@ -4,15 +4,14 @@ Forward, with ˆ for the transforms, ŷ = x̂·F̂ at each frequency. The input'
 with transposed filters, and the filters' gradient is x̂ᵀ·δ̂, which reuses δ̂. `tiling.py` has the transforms.
 
 With small filters, a part takes a few tiles through all the steps. With large ones, the whole batch is transformed
-first, and a part takes a few channels through the rest, so that F̂ is never stored whole.
+first, and a part takes a few channels through the rest, so that F̂ is never stored whole. Where many parts would each
+get few tiles or channels, they share out the filters' gradient by frequencies instead.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
-
-import numpy as np
 
 from fastbp.kernels import sums, winograd
 from fastbp.kernels.im2row import Window
@@ -24,17 +23,16 @@ from fastbp.lowering import mixing, thresholds
 from fastbp.lowering.cook_toom import Matrices
 from fastbp.lowering.epilogues import Epilogue
 from fastbp.lowering.mending import doubt_list, image_of, mend_pixels, windows_of
-from fastbp.lowering.operands import Weights, add_product, blocked, choose_tile, row_stride, steps
-from fastbp.lowering.shares import Shares, odd_lines, padded
+from fastbp.lowering.operands import Weights, add_product, blocked, choose_tile, row_stride
+from fastbp.lowering.shares import Shares, padded, share_of_planes
+from fastbp.lowering.spectra import Spectra, from_row, plane_size
 from fastbp.lowering.thresholds import LINE
 from fastbp.lowering.tiling import Tiling
-from fastbp.runtime.plan import SPAN, Block, Plan
+from fastbp.runtime.plan import Block, Plan
 from fastbp.runtime.sizing import shares_evenly
 from fastbp.runtime.symbols import Reference, Tensor
 from fastbp.simd.bridge import Index
 from fastbp.simd.cpu import CPU
-
-SPARE_ROWS = max(rows for rows, _ in CPU.tiles) - 1  # after each plane, for the micro-kernel's last tile
 
 
 class Tiles(NamedTuple):
@@ -66,15 +64,16 @@ class Passes:
         inputs = x.channels
         self.plan, self.tiling, self.x = plan, tiling, x
         self.inputs, self.outputs = inputs, outputs
+        self.spectra = Spectra(plan, tiling)
         self.batch_tiles = plan.batch * tiling.count
         self.tiles = plan.most(self.batch_tiles)
         self.gradient_tile = choose_tile(plan.dtype, outputs, inputs)
         self.flops = 2 * tiling.frequencies * self.tiles * inputs * outputs
         filter_bytes = tiling.frequencies * inputs * outputs * plan.dtype.itemsize
-        has_own_copy = filter_bytes <= self._own_spectrum_blocks() * CPU.block_bytes
-        self.is_large = not (has_own_copy and self.tiles >= thresholds.LEAST_PART_TILES * plan.parts)
+        self.has_small_filters = filter_bytes <= self._whole_spectrum_blocks() * CPU.block_bytes
+        self.goes_by_channels = not self.has_small_filters or self.tiles < thresholds.LEAST_PART_TILES * plan.parts
         # Parts that share a block of columns each transform its filters, so with many parts the blocks are narrow.
-        own_columns = max(outputs // plan.parts, 2 * CPU.lanes(plan.dtype)) if self.is_large else outputs
+        own_columns = max(outputs // plan.parts, 2 * CPU.lanes(plan.dtype)) if self.goes_by_channels else outputs
         self.tile = choose_tile(plan.dtype, self.tiles, min(outputs, own_columns))
         tile_bytes = tiling.frequencies * (inputs + outputs) * plan.dtype.itemsize
         self.mixes = mixing.pays(plan, self.tile, mixing.Call(self.tiles, outputs, inputs))
@@ -82,41 +81,11 @@ class Passes:
         self.block_tiles = max(growth * thresholds.LEAST_BLOCK_TILES, CPU.block_bytes // tile_bytes)
         self.block_channels = growth * thresholds.CHANNEL_BLOCK
 
-    def _own_spectrum_blocks(self) -> int:
-        """Each part sums its own gradient spectrum only if that is small, or there are few parts."""
+    def _whole_spectrum_blocks(self) -> int:
         parts = self.plan.parts
         if parts <= thresholds.FEW_PARTS and self.tiles >= thresholds.MANY_PART_TILES * parts:
-            return thresholds.OWN_SPECTRUM_OF_FEW
-        return thresholds.OWN_SPECTRUM if parts <= thresholds.MANY_PARTS else thresholds.OWN_SPECTRUM_OF_MANY
-
-    def _spectrum(self, allocate: Callable[[int], Reference], tiles: int, channels: int) -> Spectrum:
-        stride = padded(channels, CPU.lanes(self.plan.dtype))
-        stride += LINE if stride % thresholds.CROWDED_STRIDE == 0 else 0
-        return self._planes(allocate, tiles, stride)
-
-    def _planes(self, allocate: Callable[[int], Reference], rows: int, stride: int) -> Spectrum:
-        plane = odd_lines((rows + SPARE_ROWS) * stride)
-        return Spectrum(allocate(self.tiling.frequencies * plane), plane, stride)
-
-    def _transform(self, block: Block, name: str, image: Image, out: Spectrum, first: Index, count: Index) -> None:
-        y, x = self.tiling.transforms(name, transposed=name == "result")
-        padding = np.zeros(1 if name == "filter" else image.x.size * image.stride, self.plan.dtype)
-        block.call(winograd.to_spectrum, y, x, image, padding, out, first, count)
-
-    def _whole_spectrum(self, name: str, image: Image) -> Spectrum:
-        spectrum = self._spectrum(self.plan.buffer, self.tiles, image.channels)
-        block = self.plan.split(self.batch_tiles)
-        own = spectrum._replace(data=spectrum.data + block.first * spectrum.stride)
-        self._transform(block, name, image, own, block.first, block.count)
-        return spectrum
-
-    def _filter_spectrum(self, block: Block, weights: Weights, out: Reference, plane: int) -> None:
-        """F̂ for the block's columns, in panels."""
-        size = odd_lines(block.capacity * self.inputs)
-        panels = self.plan.scratch(len(weights.taps) * size)
-        weights.pack(block, panels, self.tile.width, steps(len(weights.taps), size), self.inputs)
-        filters = self.tiling.filters(panels, size, SPAN * self.inputs)
-        self._transform(block, "filter", filters, Spectrum(out, plane, 0), 0, 1)
+            return thresholds.WHOLE_SPECTRUM_OF_FEW
+        return thresholds.WHOLE_SPECTRUM
 
     def _fetching(self, size: Extents, a_count: int, b_count: int, c_count: int) -> Extents:
         """Spectra that exceed the core's cache are fetched one frequency ahead. The counts are of one frequency."""
@@ -137,15 +106,17 @@ class Passes:
     def _convolve(self, block: Block, x: Spectrum, filters: Right, job: Convolve, tiles: Tiles) -> None:
         """y = epilogue(the inverse transform of x̂·F̂), for the block's tiles or, with large filters, its channels."""
         plan, tiling = self.plan, self.tiling
-        column, columns = (block.first, block.count) if self.is_large else (0, self.outputs)
+        column, columns = (block.first, block.count) if self.goes_by_channels else (0, self.outputs)
         y = image_of(job.y, tiling.target, block.sample, column, columns)
-        products = self._spectrum(plan.scratch, tiles.capacity, block.capacity if self.is_large else self.outputs)
+        most_columns = block.capacity if self.goes_by_channels else self.outputs
+        products = self.spectra.room(plan.scratch, tiles.capacity, most_columns)
         left = Left(x.data, row_stride(self.tile, x.stride), 1, x.plane, fetches=1)
         result = Result(products.data, products.stride, products.plane)
         size = blocked(plan, self.tile, tiling.frequencies, tiles.count, y.channels, self.inputs, self.inputs)
-        size = self._fetching(size, tiles.capacity * x.stride, filters.step, tiles.capacity * products.stride)
-        flops = self.flops * (tiles.capacity / self.tiles if self.is_large else 1)
-        mixes = self._mixing(tiles.capacity, block.capacity if self.is_large else self.outputs, self.inputs, True)
+        filter_count = padded(most_columns, self.tile.width) * self.inputs
+        size = self._fetching(size, tiles.capacity * x.stride, filter_count, tiles.capacity * products.stride)
+        flops = self.flops * (tiles.capacity / self.tiles if self.goes_by_channels else 1)
+        mixes = self._mixing(tiles.capacity, most_columns, self.inputs, is_along=True)
         add_product(block, self.tile, left, filters, result, size, Finish(), flops=flops, mixes=mixes)
         finish = job.epilogue.finish(plan.dtype, block.sample, column)
         faint = thresholds.FAINT_GRADIENT if job.is_gradient else thresholds.FAINT_OUTPUT
@@ -158,9 +129,9 @@ class Passes:
 
     def _correlate(self, block: Block, x: Spectrum, y: Image, tiles: Tiles, out: Spectrum, accumulate: Index) -> None:
         """out[frequency] = ŷᵀ·x̂, of (y's channels, inputs)"""
-        channels = block.capacity if self.is_large else self.outputs
-        spectrum, tile = self._spectrum(self.plan.scratch, tiles.capacity, channels), self.gradient_tile
-        self._transform(block, "result", y, spectrum, tiles.first, tiles.count)
+        channels = block.capacity if self.goes_by_channels else self.outputs
+        spectrum, tile = self.spectra.room(self.plan.scratch, tiles.capacity, channels), self.gradient_tile
+        self.spectra.transform(block, "result", y, spectrum, tiles.first, tiles.count)
         left = Left(spectrum.data, row_stride(tile, 1), spectrum.stride, spectrum.plane, fetches=1)
         result = Result(out.data, self.inputs, out.plane, accumulate)
         size = blocked(self.plan, tile, self.tiling.frequencies, y.channels, self.inputs, tiles.count, tiles.capacity)
@@ -184,71 +155,97 @@ class Passes:
         block.call(mend_gradient, *arguments, moved=1, count=block.count)
 
     def run(self, convolution: Convolve | None, correlation: Correlate | None) -> None:
-        (self._by_channels if self.is_large else self._by_tiles)(convolution, correlation)
+        (self._by_channels if self.goes_by_channels else self._by_tiles)(convolution, correlation)
 
     def _by_tiles(self, convolution: Convolve | None, correlation: Correlate | None) -> None:
-        plan, tiling, width = self.plan, self.tiling, self.tile.width
-        plane = odd_lines(padded(self.outputs, width) * self.inputs)
-        if convolution:
-            filters = Right(plan.buffer(tiling.frequencies * plane), width, self.inputs, plane)
-            block = plan.split(self.outputs, width, thresholds.CHANNEL_BLOCK)
-            self._filter_spectrum(block, convolution.weights, filters.data + block.first * self.inputs, plane)
-        share_plane = odd_lines((self.outputs + SPARE_ROWS) * self.inputs)
+        plan, tiling = self.plan, self.tiling
+        filters = self.spectra.shared_filters(convolution.weights, self.tile.width) if convolution else None
+        share_plane = plane_size(self.outputs, self.inputs)
         shares = Shares(plan, tiling.frequencies * share_plane)
+        # A part's own sum must not be larger than its tiles' spectra, which would otherwise be kept.
+        is_sum_larger = self.inputs * self.outputs * plan.parts > self.tiles * (self.inputs + self.outputs)
+        keeps = correlation and is_sum_larger and plan.parts > thresholds.FEW_PARTS
+        kept_x, kept_y = (self.spectra.room(plan.buffer, self.tiles, size) for size in (self.inputs, self.outputs))
         for block in plan.blocks(tiling.count, self.block_tiles):
-            tiles = Tiles(block.first, block.count, block.capacity)
-            spectrum = self._spectrum(plan.scratch, block.capacity, self.inputs)
+            tiles, first = Tiles(block.first, block.count, block.capacity), block.sample * tiling.count + block.first
+            spectrum = (
+                from_row(kept_x, first) if keeps else self.spectra.room(plan.scratch, block.capacity, self.inputs)
+            )
             source = image_of(self.x, tiling.source, block.sample)
-            self._transform(block, "source", source, spectrum, block.first, block.count)
-            if correlation:
+            self.spectra.transform(block, "source", source, spectrum, block.first, block.count)
+            if correlation and keeps:
+                image = image_of(correlation.y, tiling.partner, block.sample)
+                self.spectra.transform(block, "result", image, from_row(kept_y, first), block.first, block.count)
+            elif correlation:
                 image = image_of(correlation.y, tiling.partner, block.sample)
                 self._correlate(block, spectrum, image, tiles, Spectrum(shares.own, share_plane, 0), block.resumed)
-            if convolution:
+            if convolution and filters:
                 self._convolve(block, spectrum, filters, convolution, tiles)
-        if correlation:
-            parts = block.parts
-            block = plan.split(self.outputs, chunk=math.ceil(thresholds.SUMMED_AT_ONCE / self.inputs))
-            total = self._planes(plan.scratch, block.capacity, self.inputs)
-            for frequency in range(tiling.frequencies):
-                first_share = shares.data + frequency * share_plane + block.first * self.inputs
-                out = total.data + frequency * total.plane
-                block.call(sums.sum_parts, first_share, shares.stride, parts, out, block.count * self.inputs)
-            self._filter_gradient(block, total, correlation)
+        if correlation and keeps:
+            self._correlate_by_frequencies(kept_x, kept_y, correlation)
+        elif correlation:
+            self._add_up(Spectrum(shares.data, share_plane, self.inputs), shares.stride, block.parts, correlation)
+
+    def _add_up(self, first_share: Spectrum, stride: int, parts: Index, job: Correlate) -> None:
+        """The parts' spectra of the filters' gradient, which lie `stride` apart."""
+        block = self.plan.split(self.outputs, chunk=math.ceil(thresholds.SUMMED_AT_ONCE / self.inputs))
+        total = self.spectra.planes(self.plan.scratch, block.capacity, self.inputs)
+        for frequency in range(self.tiling.frequencies):
+            terms = from_row(first_share, block.first).data + frequency * first_share.plane
+            out = total.data + frequency * total.plane
+            block.call(sums.sum_parts, terms, stride, parts, out, block.count * self.inputs)
+        self._filter_gradient(block, total, job)
 
     def _correlate_by_channels(self, spectrum: Spectrum, job: Correlate) -> None:
         block = self.plan.split(self.outputs, LINE, self.block_channels)
         image = image_of(job.y, self.tiling.partner, 0, block.first, block.count)
-        total = self._planes(self.plan.scratch, block.capacity, self.inputs)
+        total = self.spectra.planes(self.plan.scratch, block.capacity, self.inputs)
         self._correlate(block, spectrum, image, Tiles(0, self.batch_tiles, self.tiles), total, 0)
         self._filter_gradient(block, total, job)
 
-    def _correlate_by_frequencies(self, x: Spectrum, job: Correlate) -> None:
-        """With too few channels to go round, the parts share out the frequencies too, and so store the result."""
-        plan, tile, row, frequencies = self.plan, self.gradient_tile, self.inputs, self.tiling.frequencies
-        y = self._whole_spectrum("result", image_of(job.y, self.tiling.partner, 0))
-        total = self._planes(plan.buffer, self.outputs, row)
-        for block, own in plan.split_both(self.outputs, LINE, None, frequencies):
-            left = Left(y.data + (own.first * y.plane + block.first), 1, y.stride, y.plane, fetches=1)
-            right = Right(x.data + own.first * x.plane, x.stride, 1, x.plane)
-            out = total.data + (own.first * total.plane + block.first * row)
-            result = Result(out, steps(block.capacity, row), total.plane)
-            size = blocked(plan, tile, own.count, block.count, row, self.batch_tiles, self.tiles)
-            mixes = self._mixing(block.capacity, row, self.tiles, is_along=False)
-            add_product(block, tile, left, right, result, size, Finish(), flops=self.flops * own.portion, mixes=mixes)
+    def _correlate_by_frequencies(self, x: Spectrum, y: Spectrum, job: Correlate) -> None:
+        """The parts share out the rows of all frequencies, so that each reads little. They must store the result."""
+        plan, tile, frequencies = self.plan, self.gradient_tile, self.tiling.frequencies
+        total = self.spectra.planes(plan.buffer, self.outputs, self.inputs)
+        for part, block in enumerate(plan.part_by_part()):
+            for planes, rows in share_of_planes(frequencies, self.outputs, tile.rows, part, plan.parts):
+                left = Left(y.data + (planes.start * y.plane + rows.start), row_stride(tile, 1), y.stride, y.plane, 1)
+                right = Right(x.data + planes.start * x.plane, x.stride, 1, x.plane)
+                out = from_row(total, rows.start).data + planes.start * total.plane
+                result = Result(out, total.stride, total.plane)
+                size = blocked(plan, tile, len(planes), len(rows), self.inputs, self.batch_tiles, self.tiles)
+                mixes = self._mixing(len(rows), self.inputs, self.tiles, is_along=False)
+                flops = 2 * len(planes) * len(rows) * self.inputs * self.tiles
+                add_product(block, tile, left, right, result, size, Finish(), flops=flops, mixes=mixes)
         block = plan.split(self.outputs)
-        self._filter_gradient(block, total._replace(data=total.data + block.first * row), job)
+        self._filter_gradient(block, from_row(total, block.first), job)
+
+    def _has_channels_for_all(self) -> bool:
+        """With few channels each, parts would wait for the batch's spectrum, unless the result is larger still."""
+        parts = self.plan.parts
+        has_enough = self.outputs >= thresholds.LEAST_GRADIENT_ROWS * parts or self.tiles * parts < 4 * self.outputs
+        return shares_evenly(math.ceil(self.outputs / LINE), parts) and (has_enough or parts <= thresholds.FEW_PARTS)
 
     def _by_channels(self, convolution: Convolve | None, correlation: Correlate | None) -> None:
-        plan, tiling = self.plan, self.tiling
-        spectrum = self._whole_spectrum("source", image_of(self.x, tiling.source, 0))
-        if correlation and shares_evenly(math.ceil(self.outputs / LINE), plan.parts):
+        tiling = self.tiling
+        spectrum = self.spectra.of_batch("source", image_of(self.x, tiling.source, 0))
+        if correlation and self._has_channels_for_all():
             self._correlate_by_channels(spectrum, correlation)
         elif correlation:
-            self._correlate_by_frequencies(spectrum, correlation)
+            partner = self.spectra.of_batch("result", image_of(correlation.y, tiling.partner, 0))
+            self._correlate_by_frequencies(spectrum, partner, correlation)
         if convolution:
-            for block, own in plan.split_both(self.outputs, self.tile.width, self.block_channels, self.batch_tiles):
-                plane = odd_lines(block.capacity * self.inputs)
-                filters = Right(plan.scratch(tiling.frequencies * plane), self.tile.width, self.inputs, plane)
-                self._filter_spectrum(block, convolution.weights, filters.data, plane)
-                rows = spectrum._replace(data=spectrum.data + own.first * spectrum.stride)
-                self._convolve(block, rows, filters, convolution, Tiles(own.first, own.count, own.capacity))
+            self._convolve_by_channels(spectrum, convolution)
+
+    def _convolve_by_channels(self, spectrum: Spectrum, job: Convolve) -> None:
+        plan, width = self.plan, self.tile.width
+        is_repeated = plan.parts > thresholds.MOST_FILTER_REPEATS * math.ceil(self.outputs / width)
+        shared = self.spectra.shared_filters(job.weights, width) if is_repeated and self.has_small_filters else None
+        for block, own in plan.split_both(self.outputs, width, self.block_channels, self.batch_tiles):
+            if shared:
+                filters = shared._replace(data=shared.data + block.first * self.inputs)
+            else:
+                filters = self.spectra.own_filters(block, job.weights, width)
+            self._convolve(
+                block, from_row(spectrum, own.first), filters, job, Tiles(own.first, own.count, own.capacity)
+            )

@@ -198,6 +198,14 @@ class Plan:
             capacity = math.ceil(self.most(rows) / groups)
             yield block, Block(self, block.loop, first, stop + first * -1, capacity, portion=1 / groups)
 
+    def part_by_part(self) -> Iterator[Block]:
+        """A loop of one turn for each part alone, for work that is cut up by hand. All of them share a phase."""
+        family = object()
+        for part in range(self.parts):
+            block = self.split(1, parts=range(part, part + 1))
+            block.loop.family = family
+            yield block
+
     def where_written(self, array: Reference, size: int, grain: int) -> Block | None:
         """The loop that last wrote this array, as one over its elements, if it takes them in order and in grains."""
         for loop in reversed(self._loops):
