@@ -54,6 +54,14 @@ class _Draft:
         node = self.maker(value)
         return node if node and node.outputs[0] is value and self._readers[value] <= 1 else None
 
+    def private_maker_past_views(self, value: Value) -> tuple[Node | None, list[Node]]:
+        """As `private_maker`, and the changes of shape on the way back to it."""
+        views = []
+        while (maker := self.private_maker(value)) and isinstance(maker.op, View):
+            views.append(maker)
+            value = maker.inputs[0]
+        return maker, views
+
 
 def _rewrite(visit: Callable[[Node, _Draft], list[Node] | None]) -> Rewrite:
     """`visit` returns what takes a node's place, or None to keep it. It may replace earlier nodes too."""
@@ -117,15 +125,19 @@ def join_halves(node: Node, draft: _Draft) -> list[Node] | None:
 @_rewrite
 def pool_before_relu(pool: Node, draft: _Draft) -> list[Node] | None:
     """The two commute, in value and gradient. This way round, backward needs nothing of the unpooled size."""
-    relu = draft.private_maker(pool.inputs[0]) if isinstance(pool.op, MaxPool) else None
+    if not isinstance(pool.op, MaxPool):
+        return None
+    relu, views = draft.private_maker_past_views(pool.inputs[0])
     if not (relu and isinstance(relu.op, Activate) and relu.op.name == "ReLU"):
         return None
     draft.replace(relu)
+    if views:
+        draft.replace(views[-1], views[-1]._replace(inputs=relu.inputs))
     result, winners = pool.outputs
     maxima = result.like()
     by_products = relu.op.infer(maxima)[1:]
     return [
-        pool._replace(inputs=relu.inputs, outputs=(maxima, winners)),
+        pool._replace(inputs=pool.inputs if views else relu.inputs, outputs=(maxima, winners)),
         relu._replace(inputs=(maxima,), outputs=(result, *by_products)),
     ]
 
@@ -169,17 +181,14 @@ def fuse_hadamards(node: Node, draft: _Draft) -> list[Node] | None:
     if not isinstance(node.op, Hadamard):
         return None
     delta, saved = node.inputs
-    views: list[Node] = []
-    while (maker := draft.private_maker(delta)) and isinstance(maker.op, View):
-        views.append(maker)
-        delta = maker.inputs[0]
+    maker, views = draft.private_maker_past_views(delta)
     if not (maker and isinstance(maker.op, LinearGradient)) or maker.op.slope:
         return None
     for view in views:
         draft.replace(view)
     gated = LinearGradient(maker.op.forward, node.op.slope)
     draft.replace(maker, maker._replace(op=gated, inputs=(*maker.inputs, saved)))
-    return [node._replace(op=View(saved.shape), inputs=(delta,))]
+    return [node._replace(op=View(saved.shape), inputs=maker.outputs[:1])]
 
 
 @_rewrite

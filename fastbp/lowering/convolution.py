@@ -45,7 +45,7 @@ def forward(
         convolve = winograd.Convolve(weights, y, epilogue, is_gradient)
         winograd.Passes(plan, tiling, source, y.channels).run(convolve, None)
     else:
-        inner_epilogue = regrouped.repeat_bias(plan, epilogue) if regrouped else epilogue
+        inner_epilogue = epilogue.repeated(plan, conv.filters, inner.filters // conv.filters)
         direct.forward(plan, inner, x, inner_w, y.reshape(inner.output_shape), inner_epilogue)
     if regrouped and regrouped.adds_zeros:
         confine_nans(plan, conv, x, w, y, epilogue)

@@ -1,11 +1,13 @@
 """What a pass can apply to its results on their way out."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fastbp.kernels import activations, batch_norm, copying, matmul
 from fastbp.kernels.activations import Elementwise
+from fastbp.lowering.thresholds import LINE
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Buffer, Reference, Tensor, null
 from fastbp.simd.bridge import Index
@@ -27,6 +29,14 @@ class Epilogue:
         """For a kernel whose output pointer is at this sample and column."""
         bias = self.bias + column if self.bias else null(dtype)
         return matmul.Finish(bias, self.function, self.saved and self.saved.at(sample) + column)
+
+    def repeated(self, plan: Plan, channels: int, copies: int) -> Epilogue:
+        """For rows that hold so many pixels."""
+        if not self.bias or copies == 1:
+            return self
+        bias = plan.buffer(copies * channels)
+        plan.split(1).call(copying.copy_columns, self.bias, 0, bias, channels, copies, channels)
+        return replace(self, bias=bias)
 
 
 NOTHING = Epilogue()
@@ -61,5 +71,8 @@ def finish_in_place(plan: Plan, y: Tensor, epilogue: Epilogue) -> None:
     if epilogue.saved and epilogue.function:
         hadamard(plan, y, epilogue.saved, epilogue.function, out=y)
     elif epilogue.bias or epilogue.function:
+        copies = math.gcd(y.pixels, LINE) if y.channels < LINE else 1  # so that few channels fill the vectors too
+        bias = epilogue.repeated(plan, y.channels, copies).bias
+        y = y.reshape((y.pixels // copies, copies * y.channels))
         zeros, ones = np.zeros(y.channels, plan.dtype), np.ones(y.channels, plan.dtype)
-        scale_and_shift(plan, y, batch_norm.PerChannel(zeros, ones, epilogue.bias or zeros), epilogue.function, out=y)
+        scale_and_shift(plan, y, batch_norm.PerChannel(zeros, ones, bias or zeros), epilogue.function, out=y)

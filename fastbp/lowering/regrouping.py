@@ -1,13 +1,12 @@
 """Two ways to see a convolution as another one that runs faster. Both rearrange by im2row and col2im."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fastbp.graph.geometry import Convolution
-from fastbp.kernels import copying, im2row
+from fastbp.kernels import im2row
 from fastbp.kernels.im2row import Axis, Window
 from fastbp.lowering import thresholds
-from fastbp.lowering.epilogues import Epilogue
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference
 from fastbp.simd.cpu import CPU
@@ -30,15 +29,6 @@ class Regrouping:
         block = plan.split(self.filters.y.out)
         block.call(im2row.im2row, w, expanded, self.filters, block.first, block.count)
         return expanded
-
-    def repeat_bias(self, plan: Plan, epilogue: Epilogue) -> Epilogue:
-        """For wider rows."""
-        if not epilogue.bias:
-            return epilogue
-        filters, repeated = self.filters.channels, plan.buffer(self.inner.filters)
-        copies = self.inner.filters // filters
-        plan.split(1).call(copying.copy_columns, epilogue.bias, 0, repeated, filters, copies, filters)
-        return replace(epilogue, bias=repeated)
 
     def gradient_buffer(self, plan: Plan) -> Reference:
         return plan.buffer(self._size())
