@@ -10,6 +10,7 @@ from functools import wraps
 
 import numpy as np
 
+from fastbp.graph.dilation import undilated
 from fastbp.graph.geometry import Convolution
 from fastbp.graph.ops.elementwise import Activate, Apply, ElementwiseOp, Hadamard
 from fastbp.graph.ops.linear import Activated, Convolve, Linear, LinearGradient, MatMul, PooledFilterGradient
@@ -212,6 +213,25 @@ def join_lookups(node: Node, draft: _Draft) -> list[Node] | None:
     for lookup in lookups:
         draft.replace(lookup)
     return [lookups[-1]._replace(inputs=(*lookups[0].inputs, *lookups[1].inputs), outputs=node.outputs)]
+
+
+def undilate(pays: Callable[[Convolution, Convolution], bool]) -> Rewrite:
+    """Where a plain convolution of rearranged images `pays`, in place of a dilated one."""
+
+    @_rewrite
+    def visit(node: Node, draft: _Draft) -> list[Node] | None:
+        if not (isinstance(node.op, Convolve) and (plain := undilated(node.op, node.inputs[0].shape))):
+            return None
+        x, w, *_ = node.inputs
+        if not pays(plain.op.geometry(plain.shape, w.shape), node.op.geometry(x.shape, w.shape)):
+            return None
+        with Builder() as builder:
+            builder.label = node.label
+            plain.emit(*map(builder.wrap, node.inputs))
+        *first, last = builder.nodes
+        return [*first, last._replace(outputs=node.outputs)]
+
+    return visit
 
 
 def use_winners(pays: Callable[[Convolution, Window], bool]) -> Rewrite:

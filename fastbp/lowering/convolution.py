@@ -17,8 +17,8 @@ def _name_pass(plan: Plan, direction: str, algorithm: str) -> None:
 
 
 def _winograd(plan: Plan, conv: Convolution, is_backward: bool) -> tuple[Tiling | None, regrouping.Regrouping | None]:
-    """The tiling, if Winograd pays, and the regrouping that it needs, if there is a stride."""
-    if not (blocks := regrouping.without_stride(conv)):
+    """The tiling, if Winograd pays, and the regrouping that it needs, for a stride or a long kernel."""
+    if not (blocks := regrouping.without_stride(conv) or regrouping.in_pieces(conv)):
         return choose(plan, conv, is_backward, conv.taps), None
     real_taps = conv.taps * conv.window.channels / blocks.inner.window.channels
     return choose(plan, blocks.inner, is_backward, real_taps / thresholds.REGROUPING_COST), blocks
@@ -92,7 +92,7 @@ def backward(
         return dx
     _name_pass(plan, plan.label.direction, "winograd" if tiling else "direct")
     if tiling and blocks:
-        _strided_winograd_backward(plan, job, tiling, blocks)
+        _regrouped_winograd_backward(plan, job, tiling, blocks)
     elif tiling:
         _winograd_backward(plan, job, tiling)
     else:
@@ -111,8 +111,8 @@ def _direct_backward(plan: Plan, job: _Backward) -> None:
             wide.fold(plan, wide_dw, dw)
         else:
             direct.weight_gradient(plan, conv, x, delta, dw)
+    plan.label = label
     if epilogue:
-        plan.label = label
         direct.input_gradient(plan, conv, delta, w, dx, epilogue)
 
 
@@ -131,7 +131,7 @@ def _winograd_backward(plan: Plan, job: _Backward, tiling: Tiling) -> None:
         finish_in_place(plan, dx, epilogue)
 
 
-def _strided_winograd_backward(plan: Plan, job: _Backward, tiling: Tiling, blocks: regrouping.Regrouping) -> None:
+def _regrouped_winograd_backward(plan: Plan, job: _Backward, tiling: Tiling, blocks: regrouping.Regrouping) -> None:
     _, _, w, epilogue, x, dw, dx, _ = job
     inner_w, inner_dw = blocks.expand(plan, w) if epilogue else w, blocks.gradient_buffer(plan)
     rows = plan.tensor(blocks.inner.input_shape)

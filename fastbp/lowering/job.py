@@ -15,7 +15,7 @@ from fastbp.graph.ops.outside import Load, StartSection, Store
 from fastbp.graph.symbolic import Builder, Symbolic, emit, emit_all
 from fastbp.graph.values import Graph, Kind, Shape, Value, pruned
 from fastbp.kernels import copying
-from fastbp.lowering import pooled_gradient, thresholds
+from fastbp.lowering import pooled_gradient, thresholds, tiling
 from fastbp.lowering.lowerer import Lowerer
 from fastbp.runtime.loops import Label
 from fastbp.runtime.plan import FIRST_SAMPLE, Plan
@@ -80,10 +80,14 @@ class Job(Builder):
         mode = mode._replace(has_one_sample=self.plan.capacity == 1)
         result = forward_pass(graph, inputs, weights, mode, self._next_stream)
         self._outputs += [x.value for x in result.outputs]
-        kept = [*self._outputs, *(x.value for x in result.statistics.values())]
-        passes = [rewrites.absorb_transposes, rewrites.absorb_padding, rewrites.pool_before_relu]
-        self._rewrite([*passes, rewrites.fold_norms] if self.plan.folds_constants else passes, kept)
+        self.simplify([*self._outputs, *(x.value for x in result.statistics.values())])
         return result
+
+    def simplify(self, kept: Sequence[Value]) -> None:
+        """The rewrites that come before the gradient, which then gains by them too."""
+        passes = [rewrites.absorb_transposes, rewrites.absorb_padding, rewrites.pool_before_relu]
+        passes += [rewrites.fold_norms] if self.plan.folds_constants else []
+        self._rewrite([*passes, rewrites.undilate(partial(tiling.repays_copies, self.plan))], kept)
 
     def commit(self, statistics: Iterable[tuple[Symbolic, Reference]]) -> None:
         """Moves these and the random state on, once all that the first section checks has been found good."""

@@ -13,6 +13,7 @@ from fastbp.lowering import direct, thresholds
 from fastbp.lowering.epilogues import staged
 from fastbp.lowering.operands import grid, steps
 from fastbp.lowering.shares import Shares
+from fastbp.runtime.fetching import LINE_BYTES
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Reference, Tensor
 from fastbp.simd.cpu import CPU, GENERIC
@@ -37,7 +38,10 @@ def pays(plan: Plan, conv: Convolution, pool: Window) -> bool:
     if conv.groups > 1 or x.dilation > 1 or channels >= thresholds.LEAST_CHANNELS or plan.capacity < plan.parts:
         return False
     tile, tiles = _tile(plan, conv.window)
-    tile_cost = thresholds.UNALIGNED_COST * tile.rows * tile.vectors + thresholds.WINNER_COST
+    vector_cost = 1 + tile.lanes * plan.dtype.itemsize / LINE_BYTES  # it takes two loads if it lies in two lines
+    if math.prod(conv.input_shape) * plan.dtype.itemsize > thresholds.NEAR_IMAGE_BYTES:
+        vector_cost *= thresholds.FAR_IMAGE_COST
+    tile_cost = vector_cost * tile.rows * tile.vectors + thresholds.WINNER_COST
     winners_cost = pool.y.out * pool.x.out * conv.filters * tiles * tile_cost
     direct_cost = conv.positions * conv.taps * channels * math.ceil(conv.filters / CPU.lanes(plan.dtype))
     return winners_cost < thresholds.WORTH_CHANGING * direct_cost

@@ -1,4 +1,4 @@
-"""Two ways to see a convolution as another one that runs faster. Both rearrange by im2row and col2im."""
+"""Ways to see a convolution as another one that runs faster. All rearrange by im2row and col2im."""
 
 import math
 from dataclasses import dataclass
@@ -53,6 +53,31 @@ def without_stride(conv: Convolution) -> Regrouping | None:
     filter_window = Window(filters[0], filters[1], channels * conv.filters)
     adds_zeros = any(axis.kernel % axis.stride for axis in (y, x))
     return Regrouping(wider, Window(image[0], image[1], channels), filter_window, adds_zeros)
+
+
+def _piece_size(axis: Axis, other: Axis) -> int:
+    """The whole kernel if Winograd's tiles can take it. Otherwise a piece, if possible one that leaves no remainder."""
+    longest, pieces = thresholds.PIECES_OF_ONE_AXIS if other.kernel == 1 else thresholds.PIECES_OF_TWO_AXES
+    return axis.kernel if axis.kernel <= longest else min(pieces, key=lambda piece: -axis.kernel % piece)
+
+
+def in_pieces(conv: Convolution) -> Regrouping | None:
+    """With the pixels under the starts of a long kernel's pieces as one pixel, it is short, and Winograd applies."""
+    y, x, channels = conv.window
+    inner, image, filters = [], [], []
+    for axis, piece in ((y, _piece_size(y, x)), (x, _piece_size(x, y))):
+        count, size = math.ceil(axis.kernel / piece), axis.out + piece - 1
+        spacing = piece if count > 1 else 1
+        inner.append(Axis(size, axis.out, piece))
+        image.append(Axis(axis.size, size, count, 1, spacing, axis.before))
+        filters.append(Axis(axis.kernel, piece, count, 1, spacing))
+    pieces = image[0].kernel * image[1].kernel
+    is_plain = conv.groups == 1 and all(axis.stride == axis.dilation == 1 for axis in (y, x))
+    if not (is_plain and 1 < pieces <= thresholds.MOST_PIECES):
+        return None
+    shorter = Convolution(Window(inner[0], inner[1], channels * pieces), conv.filters)
+    filter_window = Window(filters[0], filters[1], channels * conv.filters)
+    return Regrouping(shorter, Window(image[0], image[1], channels), filter_window, shorter.taps * pieces > conv.taps)
 
 
 def with_wider_rows(plan: Plan, conv: Convolution) -> Regrouping | None:

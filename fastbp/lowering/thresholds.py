@@ -62,10 +62,15 @@ WORTH_CLIPPING = 0.9  # the share of the cost with a padded copy under which reg
 
 # The filters' gradient from a max-pool's winners
 POOLED_VECTORS, POOLED_SUMS = 4, 12  # at most, in a tile's row and in the whole tile
-UNALIGNED_COST, WINNER_COST = 1.5, 4  # of a vector of a patch, and to find the patch
+WINNER_COST = 4  # to find a patch
+NEAR_IMAGE_BYTES, FAR_IMAGE_COST = 2**15, 1.5  # each filter goes over the image, which is slower beyond the first cache
 
 # Regrouping
-REGROUPING_COST = 1.25  # a strided convolution must gain this much more from Winograd, to pay for the copies
+REGROUPING_COST = 1.25  # a regrouped convolution must gain this much more from Winograd, to pay for the copies
+REARRANGING_COST = 32  # in multiply-adds, of each number of a dilated convolution's images
+# The longest kernel that Winograd takes whole, and the pieces that a longer one is cut in, best first.
+PIECES_OF_ONE_AXIS, PIECES_OF_TWO_AXES = (7, (5, 4, 3, 6)), (5, (4, 3, 5))
+MOST_PIECES = 16  # each takes a copy of the image
 MOST_JOINED = 16  # neighbouring outputs that count as one
 NARROW_TILE_COST = 1.7  # in vectors: a tile one vector wide waits for loads
 WORTH_CHANGING = 0.8  # the share of the direct cost under which another algorithm is taken

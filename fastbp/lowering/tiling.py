@@ -131,3 +131,11 @@ def choose(plan: Plan, conv: Convolution, is_backward: bool, direct_taps: float)
     best = min(candidates, key=cost, default=None)
     direct_cost = plan.capacity * conv.positions * direct_taps * channels * outputs
     return best if best and cost(best) < thresholds.WORTH_CHANGING * direct_cost else None
+
+
+def repays_copies(plan: Plan, plain: Convolution, dilated: Convolution) -> bool:
+    """Whether Winograd on the plain one, and rearranging its images, beats a direct product on the dilated one."""
+    channels, filters = plain.window.channels, plain.filters
+    copying_taps = thresholds.REARRANGING_COST * (channels + filters) / (channels * filters)
+    direct_taps = dilated.taps * dilated.positions / plain.positions - copying_taps
+    return choose(plan, plain, False, direct_taps) is not None

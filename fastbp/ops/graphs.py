@@ -52,6 +52,7 @@ def _program(function: Function, given: int | None, dtype: np.dtype, sizing: Siz
         pointers = [plan.external(f"input {n}") if given is None or n < given else null(dtype) for n in range(count)]
         inputs = [job.given(pointers[n], shape, is_batch=n == 0) for n, shape in enumerate(function.shapes)]
         y = function.body(*function.settings, *inputs)
+        job.simplify([y.value])
         if given is None:
             job.deliver(y, "y")
         else:

@@ -22,6 +22,10 @@ CONVOLUTIONS = {
     "dilated": ((16, 1, 64, 32), (1, 5), 48, {"padding": ((0, 0), (8, 0)), "dilation": (1, 2)}),
     "stride in whole blocks": ((12, 22, 22, 32), (4, 4), 96, {"stride": (2, 2)}),
     "stride with zeros added": ((8, 25, 25, 16), (7, 7), 64, {"stride": (2, 2), "padding": ((3, 3), (3, 3))}),
+    "dilated in 2-D": ((4, 23, 24, 64), (3, 3), 64, {"padding": ((2, 2), (3, 1)), "dilation": (2, 3)}),
+    "long, in equal pieces": ((8, 1, 124, 32), (1, 15), 64, {"padding": ((0, 0), (7, 7))}),
+    "long, with zeros added": ((8, 1, 120, 32), (1, 11), 64, {"padding": ((0, 0), (10, 0))}),
+    "in pieces along both axes": ((4, 20, 21, 16), (6, 9), 64, {"padding": ((2, 3), (4, 4))}),
     "wider rows": ((3, 9, 24, 4), (3, 5), 2, {"padding": ((1, 1), (2, 2))}),
 }
 
@@ -150,6 +154,21 @@ def test_a_gradient_whose_every_term_is_zero_is_zero(case, rng, density, has_spa
     for actual, truth, terms in zip(case.backward(), case.truth()[1:], case.terms()[1:], strict=True):
         assert not actual[terms == 0].any()
         assert_close(actual, truth)
+
+
+def test_rounding_that_cancelling_neighbours_leave_in_such_zeros_is_rare_and_tiny():
+    """The one known exception, which the manual states: a tile's only terms cancel, and hide its rounding."""
+    leftovers = []
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        case = Case(rng, np.float32, (8, 1, 120, 96), (1, 5), 64, {"padding": ((0, 0), (2, 2))})
+        for array, density in ((case.x, 0.003), (case.delta, 0.003), (case.w, 0.1)):
+            array *= rng.random(array.shape) < density
+        pairs = zip(case.backward(), case.terms()[1:], strict=True)
+        leftovers += [abs(actual[terms == 0]) / abs(actual).max() for actual, terms in pairs]
+    leftovers = np.concatenate(leftovers)
+    assert np.count_nonzero(leftovers) < 1e-5 * len(leftovers)
+    assert leftovers.max() < 1e-6
 
 
 def test_a_masked_filter_does_not_look_ahead(rng, dtype):
