@@ -1,4 +1,4 @@
-"""Networks that no kernel was tuned on: odd sizes, other kinds of convolution, small and large batches."""
+"""Networks beside the usual ones: odd sizes, other kinds of convolution, small and large batches."""
 
 from asv_benchmarks.workloads import Workload, conv_bn, mlp
 
@@ -46,6 +46,20 @@ def small_images(nn):
     ]  # fmt: skip
 
 
+def atrous(nn):
+    layers = [*conv_bn(nn, 72, 3, 2), nn.ReLU()]
+    for dilation in (2, 3):
+        layers += [nn.Conv2d(72, 3, padding=dilation, dilation=dilation), nn.BatchNorm(), nn.ReLU()]
+    return [*layers, nn.GlobalAvgPool(), nn.Dense(9)]
+
+
+def long_kernels(nn):
+    layers = []
+    for width, size in [(56, 9), (112, 15), (56, 21)]:
+        layers += [nn.Conv1d(width, size, padding=size // 2), nn.BatchNorm(), nn.ReLU()]
+    return [*layers, nn.GlobalAvgPool(), nn.Dense(4)]
+
+
 WORKLOADS = {
     "wide-head": Workload(lambda nn: mlp(nn, [3000, 1500, 30]), (2500,), 12, optimizer="sgd"),
     "odd-mlp": Workload(lambda nn: mlp(nn, [301, 173, 57, 9]), (123,), 500),
@@ -56,4 +70,6 @@ WORKLOADS = {
     "strided-signal": Workload(strided_signal, (3000, 2), 33),
     "large-images": Workload(large_images, (150, 201, 3), 8, optimizer="sgd"),
     "small-images": Workload(small_images, (13, 13, 2), 500),
+    "atrous": Workload(atrous, (65, 65, 3), 10, optimizer="sgd"),
+    "long-kernels": Workload(long_kernels, (350, 3), 20),
 }

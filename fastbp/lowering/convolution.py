@@ -86,6 +86,7 @@ def backward(
     tiling, blocks = _winograd(plan, conv, is_backward=True)
     if tiling and blocks and blocks.adds_zeros and epilogue:
         # The pixels of one block would have different windows, so the rounding of one could drown another.
+        _name_pass(plan, plan.label.direction, "direct")
         _direct_backward(plan, job._replace(dw=None))
         job = job._replace(epilogue=None)
     if not (job.epilogue or job.dw):

@@ -67,7 +67,7 @@ NEAR_IMAGE_BYTES, FAR_IMAGE_COST = 2**15, 1.5  # each filter goes over the image
 
 # Regrouping
 REGROUPING_COST = 1.25  # a regrouped convolution must gain this much more from Winograd, to pay for the copies
-REARRANGING_COST = 32  # in multiply-adds, of each number of a dilated convolution's images
+REARRANGING_COST = 16  # in multiply-adds, to copy one number of a dilated convolution's images
 # The longest kernel that Winograd takes whole, and the pieces that a longer one is cut in, best first.
 PIECES_OF_ONE_AXIS, PIECES_OF_TWO_AXES = (7, (5, 4, 3, 6)), (5, (4, 3, 5))
 MOST_PIECES = 16  # each takes a copy of the image

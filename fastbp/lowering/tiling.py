@@ -135,7 +135,10 @@ def choose(plan: Plan, conv: Convolution, is_backward: bool, direct_taps: float)
 
 def repays_copies(plan: Plan, plain: Convolution, dilated: Convolution) -> bool:
     """Whether Winograd on the plain one, and rearranging its images, beats a direct product on the dilated one."""
+    if choose(plan, dilated, False, dilated.taps):  # a signal whose length the dilation divides needs no copy
+        return False
     channels, filters = plain.window.channels, plain.filters
-    copying_taps = thresholds.REARRANGING_COST * (channels + filters) / (channels * filters)
+    copies = 1 if plain.window.x.kernel == 1 else 2  # on each side: to pad, and perhaps to transpose
+    copying_taps = copies * thresholds.REARRANGING_COST * (channels + filters) / (channels * filters)
     direct_taps = dilated.taps * dilated.positions / plain.positions - copying_taps
     return choose(plan, plain, False, direct_taps) is not None

@@ -236,3 +236,16 @@ def test_precision_can_be_assigned_and_is_saved(rng, tmp_path):
     assert fb.load(tmp_path / "net").precision == "exact"
     with pytest.raises(ValueError, match="precision must be one of 'exact', 'full', 'mixed', got 'half'"):
         net.precision = "half"
+
+
+@pytest.mark.parametrize(("length", "dilation", "padding"), [(301, 4, "causal"), (203, 3, "same"), (150, 8, 5)])
+def test_dilated_signals_of_any_length(rng, length, dilation, padding):
+    layers = [fb.Conv1d(64, 3, padding=padding, dilation=dilation)]
+    assert any(algorithm == "winograd" for _, _, algorithm, _ in kernels_of(layers, (length, 64), 8))
+    x, results = rng.standard_normal((8, length, 64)), []
+    for precision in ("full", "exact"):
+        net = fb.Network(layers, x.shape[1:], np.float64, seed=0, precision=precision)
+        y = net.forward(x)
+        results.append([y, net.backward(np.sin(y)), *net.gradients().values()])
+    for actual, truth in zip(*results, strict=True):
+        assert_close(actual, truth)
