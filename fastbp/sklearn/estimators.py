@@ -60,7 +60,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             )
         elif unknown := set(unique_labels(y).tolist()) - set(self.classes_.tolist()):
             raise ValueError(f"y has classes {sorted(unknown)} that are not in classes_, {self.classes_}")
-        return self._label_binarizer.transform(y).astype(bool)
+        if y.ndim > 1 or len(self.classes_) == 1 or self._label_binarizer.y_type_.startswith("multilabel"):
+            return self._label_binarizer.transform(y).astype(bool)
+        # `transform` would check y twice more, which takes a third of a short fit.
+        one_hot = np.searchsorted(self.classes_, y)[:, None] == np.arange(len(self.classes_))
+        return one_hot[:, 1:] if len(self.classes_) == 2 else one_hot
 
     def _output_activation(self) -> str:
         return "softmax" if self._label_binarizer.y_type_ == "multiclass" else "logistic"
