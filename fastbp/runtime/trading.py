@@ -17,8 +17,9 @@ from fastbp.runtime.waiting import wait_a_moment
 from fastbp.simd.bridge import Index, Pointer
 from fastbp.simd.system import atomic_load, atomic_replace, atomic_swap
 
-# For cores whose speeds are as 1 to r, a trade is best when the slow one has done 1 / (1 + r) of its part.
-CHECKPOINT = 0.4
+# For cores whose speeds are as 1 to r, a trade is best when the slow one has done 1 / (1 + r) of its part. Progress
+# counts only products, so it may lag behind the time, and once the fast core has finished it is too late.
+CHECKPOINT = 0.3
 LEAD = 1.15  # by which another must be ahead
 LEAST_WORK = 2**24  # floating-point operations of a part, to repay filling two caches again
 
