@@ -40,6 +40,10 @@ class Tiles(NamedTuple):
     count: Index
     capacity: int
 
+    @staticmethod
+    def of(block: Block) -> Tiles:
+        return Tiles(block.first, block.count, block.capacity)
+
 
 class Convolve(NamedTuple):
     """y = epilogue(the input convolved with the weights)"""
@@ -104,7 +108,7 @@ class Passes:
         return Audit(doubt_list(self.plan, tiles * pixels), faint / bulk, noise)
 
     def _convolve(self, block: Block, x: Spectrum, filters: Right, job: Convolve, tiles: Tiles) -> None:
-        """y = epilogue(the inverse transform of x̂·F̂), for the block's tiles or, with large filters, its channels."""
+        """y = epilogue(the inverse transform of x̂·F̂), for the block's tiles or its channels."""
         plan, tiling = self.plan, self.tiling
         column, columns = (block.first, block.count) if self.goes_by_channels else (0, self.outputs)
         y = image_of(job.y, tiling.target, block.sample, column, columns)
@@ -155,36 +159,47 @@ class Passes:
         block.call(mend_gradient, *arguments, moved=1, count=block.count)
 
     def run(self, convolution: Convolve | None, correlation: Correlate | None) -> None:
-        (self._by_channels if self.goes_by_channels else self._by_tiles)(convolution, correlation)
+        if self.goes_by_channels:
+            self._by_channels(convolution, correlation)
+        elif correlation and self._has_few_tiles_for_own_sums():
+            self._by_tiles_and_frequencies(convolution, correlation)
+        else:
+            self._by_tiles(convolution, correlation)
+
+    def _has_few_tiles_for_own_sums(self) -> bool:
+        """Whether a part's own spectrum of the filters' gradient would be larger than those of its tiles."""
+        parts, inputs, outputs = self.plan.parts, self.inputs, self.outputs
+        return parts > thresholds.FEW_PARTS and inputs * outputs * parts > self.tiles * (inputs + outputs)
 
     def _by_tiles(self, convolution: Convolve | None, correlation: Correlate | None) -> None:
-        plan, tiling = self.plan, self.tiling
-        filters = self.spectra.shared_filters(convolution.weights, self.tile.width) if convolution else None
+        plan, tiling, spectra = self.plan, self.tiling, self.spectra
+        filters = spectra.shared_filters(convolution.weights, self.tile.width) if convolution else None
         share_plane = plane_size(self.outputs, self.inputs)
         shares = Shares(plan, tiling.frequencies * share_plane)
-        # A part's own sum must not be larger than its tiles' spectra, which would otherwise be kept.
-        is_sum_larger = self.inputs * self.outputs * plan.parts > self.tiles * (self.inputs + self.outputs)
-        keeps = correlation and is_sum_larger and plan.parts > thresholds.FEW_PARTS
-        kept_x, kept_y = (self.spectra.room(plan.buffer, self.tiles, size) for size in (self.inputs, self.outputs))
         for block in plan.blocks(tiling.count, self.block_tiles):
-            tiles, first = Tiles(block.first, block.count, block.capacity), block.sample * tiling.count + block.first
-            spectrum = (
-                from_row(kept_x, first) if keeps else self.spectra.room(plan.scratch, block.capacity, self.inputs)
-            )
-            source = image_of(self.x, tiling.source, block.sample)
-            self.spectra.transform(block, "source", source, spectrum, block.first, block.count)
-            if correlation and keeps:
+            tiles, x = Tiles.of(block), spectra.room(plan.scratch, block.capacity, self.inputs)
+            spectra.transform(block, "source", image_of(self.x, tiling.source, block.sample), x, *tiles[:2])
+            if correlation:
                 image = image_of(correlation.y, tiling.partner, block.sample)
-                self.spectra.transform(block, "result", image, from_row(kept_y, first), block.first, block.count)
-            elif correlation:
-                image = image_of(correlation.y, tiling.partner, block.sample)
-                self._correlate(block, spectrum, image, tiles, Spectrum(shares.own, share_plane, 0), block.resumed)
+                self._correlate(block, x, image, tiles, Spectrum(shares.own, share_plane, 0), block.resumed)
             if convolution and filters:
-                self._convolve(block, spectrum, filters, convolution, tiles)
-        if correlation and keeps:
-            self._correlate_by_frequencies(kept_x, kept_y, correlation)
-        elif correlation:
+                self._convolve(block, x, filters, convolution, tiles)
+        if correlation:
             self._add_up(Spectrum(shares.data, share_plane, self.inputs), shares.stride, block.parts, correlation)
+
+    def _by_tiles_and_frequencies(self, convolution: Convolve | None, correlation: Correlate) -> None:
+        """Each part leaves its tiles' spectra for the filters' gradient."""
+        plan, tiling, spectra = self.plan, self.tiling, self.spectra
+        filters = spectra.shared_filters(convolution.weights, self.tile.width) if convolution else None
+        all_x, all_y = (spectra.room(plan.buffer, self.tiles, size) for size in (self.inputs, self.outputs))
+        for block in plan.blocks(tiling.count, self.block_tiles):
+            tiles, first = Tiles.of(block), block.sample * tiling.count + block.first
+            x, y = from_row(all_x, first), from_row(all_y, first)
+            spectra.transform(block, "source", image_of(self.x, tiling.source, block.sample), x, *tiles[:2])
+            spectra.transform(block, "result", image_of(correlation.y, tiling.partner, block.sample), y, *tiles[:2])
+            if convolution and filters:
+                self._convolve(block, x, filters, convolution, tiles)
+        self._correlate_by_frequencies(all_x, all_y, correlation)
 
     def _add_up(self, first_share: Spectrum, stride: int, parts: Index, job: Correlate) -> None:
         """The parts' spectra of the filters' gradient, which lie `stride` apart."""
@@ -223,8 +238,9 @@ class Passes:
     def _has_channels_for_all(self) -> bool:
         """With few channels each, parts would wait for the batch's spectrum, unless the result is larger still."""
         parts = self.plan.parts
-        has_enough = self.outputs >= thresholds.LEAST_GRADIENT_ROWS * parts or self.tiles * parts < 4 * self.outputs
-        return shares_evenly(math.ceil(self.outputs / LINE), parts) and (has_enough or parts <= thresholds.FEW_PARTS)
+        has_enough = self.outputs >= thresholds.LEAST_GRADIENT_ROWS * parts or parts <= thresholds.FEW_PARTS
+        is_result_larger = 4 * self.outputs / parts > self.tiles  # it would be written and read, and neither is shared
+        return shares_evenly(math.ceil(self.outputs / LINE), parts) and (has_enough or is_result_larger)
 
     def _by_channels(self, convolution: Convolve | None, correlation: Correlate | None) -> None:
         tiling = self.tiling
@@ -246,6 +262,4 @@ class Passes:
                 filters = shared._replace(data=shared.data + block.first * self.inputs)
             else:
                 filters = self.spectra.own_filters(block, job.weights, width)
-            self._convolve(
-                block, from_row(spectrum, own.first), filters, job, Tiles(own.first, own.count, own.capacity)
-            )
+            self._convolve(block, from_row(spectrum, own.first), filters, job, Tiles.of(own))

@@ -15,7 +15,7 @@ class Cpu:
     name: str
     vector_bytes: int
     tiles: tuple[tuple[int, int], ...]  # the micro-kernel's (rows, vectors), fastest first
-    depthwise_tiles: tuple[tuple[int, int], ...]
+    depthwise_tiles: tuple[tuple[int, int], ...]  # likewise. Nine rows suit the gradient of 3×3 filters
     block_bytes: int  # what one operand may take of a core's own cache (L2)
     masked_stores: bool  # AVX2 has them too, but they cost AMD's cores 40 operations each
 
