@@ -33,6 +33,7 @@ LAYERS = [
     (fb.ConvTranspose1d(5, 4, stride=3, padding=1, output_padding=2), SIGNAL),
     (fb.ConvTranspose3d(3, 3, stride=2, padding=1, output_padding=1), VOLUME),
     (fb.MaxPool3d(3, 2, 1), VOLUME),
+    (fb.Sequential([fb.Rescale(2, -1), fb.ReLU(), fb.MaxPool3d(2, 1)]), VOLUME),
     (fb.AvgPool3d((2, 3, 2), 2, 1, count_include_pad=False), VOLUME),
     (fb.GlobalMaxPool(), IMAGE),
     (fb.AdaptiveAvgPool((3, 11)), IMAGE),

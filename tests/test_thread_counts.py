@@ -59,6 +59,33 @@ def test_winograd_shared_out_among_many_parts(rng, threads, batch, side, channel
         assert_close(actual, truth)
 
 
+@pytest.mark.parametrize("threads", [2, 7, 64])
+@pytest.mark.parametrize(("batch", "shape"), [(1, (24, 24, 12)), (3, (33, 33, 6)), (4, (997, 6)), (5, (16, 32, 18))])
+def test_group_norm_on_pieces_of_samples(rng, threads, batch, shape):
+    x, delta = rng.standard_normal((2, batch, *shape)) + 100 * rng.random((batch, *shape[:1], *[1] * (len(shape) - 1)))
+    gamma, beta = rng.standard_normal((2, shape[-1]))
+    net = fb.Network([fb.GroupNorm(3)], shape, np.float64, threads=threads)
+    net.load_state_dict({"0.weight": gamma, "0.bias": beta})
+
+    def mean(values):
+        by_group = values.reshape(batch, -1, 3, shape[-1] // 3)
+        return np.broadcast_to(by_group.mean((1, 3), keepdims=True), by_group.shape).reshape(x.shape)
+
+    rescale = 1 / np.sqrt(mean((x - mean(x)) ** 2) + 1e-5)
+    unit, scaled, others = (x - mean(x)) * rescale, delta * gamma, tuple(range(len(shape)))
+    assert_close(net.forward(x), unit * gamma + beta)
+    assert_close(net.backward(delta), (scaled - mean(scaled) - unit * mean(scaled * unit)) * rescale)
+    assert_close(net.gradients()["0.weight"], (delta * unit).sum(others))
+    assert_close(net.gradients()["0.bias"], delta.sum(others))
+
+
+@pytest.mark.parametrize("threads", [2, 7, 64])
+@pytest.mark.parametrize(("inputs", "outputs"), [(17, 3001), (48, 1500), (130, 777)])
+def test_a_gradient_of_few_inputs_and_many_outputs(rng, threads, inputs, outputs):
+    net = fb.Network([fb.Dense(outputs)], inputs, np.float64, threads=threads)
+    check_step(net, rng.standard_normal((45, inputs)), rng.standard_normal((45, outputs)))
+
+
 @given(planes=st.integers(1, 40), rows=st.integers(1, 100), grain=st.integers(1, 9), parts=st.integers(1, 130))
 def test_shares_of_planes_cover_each_row_once_and_evenly(planes, rows, grain, parts):
     owners = np.zeros((parts, planes, rows), int)

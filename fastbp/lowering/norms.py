@@ -1,12 +1,11 @@
-"""Batch norm, layer norm and group norm, forward and backward."""
+"""Batch norm and layer norm, forward and backward."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from fastbp.graph.ops.norms import NormaliseBatch, NormaliseGroups
-from fastbp.kernels import batch_norm, group_norm, layer_norm
-from fastbp.kernels.activations import Elementwise
+from fastbp.graph.ops.norms import NormaliseBatch
+from fastbp.kernels import batch_norm, layer_norm
 from fastbp.kernels.batch_norm import Channels, PartSums, PerChannel
 from fastbp.lowering.epilogues import scale_and_shift
 from fastbp.lowering.shares import Shares, add_up
@@ -99,25 +98,3 @@ def normalise_rows_gradient(
         for start, gradient in ((0, dbeta), (channels, dgamma)):
             if gradient:
                 add_up(plan, sums.data + start, sums.stride, sums.parts, gradient.data, channels)
-
-
-def _over_groups(plan: Plan, x: Tensor, groups: int, gamma: Tensor) -> tuple[Block, group_norm.Groups]:
-    block, channels = plan.rows(1, x.size), x.channels
-    room = plan.scratch(2 * channels + 1, np.float64), plan.scratch(3 * channels)
-    return block, group_norm.Groups(block.count, x.pixels, channels, channels // groups, gamma.data, *room)
-
-
-def normalise_groups(
-    plan: Plan, op: NormaliseGroups, inputs: Sequence[Tensor], f: Elementwise | None, results: Sequence[Tensor]
-) -> None:
-    x, gamma, beta = inputs
-    block, groups = _over_groups(plan, x, op.groups, gamma)
-    y, *kept = map(block.of, results)
-    block.call(group_norm.group_norm, block.of(x), groups, beta.data, op.eps, f, y, group_norm.Statistics(*kept))
-
-
-def normalise_groups_gradient(plan: Plan, count: int, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    delta, x, gamma, *kept = inputs
-    block, groups = _over_groups(plan, x, count, gamma)
-    statistics, gradients = group_norm.Statistics(*map(block.of, kept)), group_norm.Gradients(*map(block.of, results))
-    block.call(group_norm.group_norm_backward, block.of(delta), block.of(x), groups, statistics, gradients)

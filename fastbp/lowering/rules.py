@@ -17,6 +17,7 @@ from fastbp.kernels.batch_norm import PerChannel
 from fastbp.lowering import (
     convolution,
     direct,
+    group_norm,
     mixing,
     moving,
     pooled_gradient,
@@ -148,14 +149,14 @@ def _(op: norms.NormaliseRowsGradient, request: Request, *inputs: Tensor) -> Res
 @lower.register
 def _(op: norms.NormaliseGroups, request: Request, *inputs: Tensor) -> Results:
     results = request.new_tensors()
-    norm_passes.normalise_groups(request.plan, op, inputs, request.activation, results)
+    group_norm.forward(request.plan, op, inputs, request.activation, results)
     return results
 
 
 @lower.register
 def _(op: norms.NormaliseGroupsGradient, request: Request, *inputs: Tensor) -> Results:
     results = request.new_tensors()
-    norm_passes.normalise_groups_gradient(request.plan, op.groups, inputs, results)
+    group_norm.backward(request.plan, op.groups, inputs, results)
     return results
 
 

@@ -4,7 +4,7 @@ Each part sums a small gradient over its own samples. A large one is split among
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fastbp.kernels.matmul import Left, Result, Right
 from fastbp.kernels.transposing import Stack, transpose
@@ -24,7 +24,7 @@ from fastbp.lowering.operands import (
 )
 from fastbp.lowering.shares import Shares, odd_lines
 from fastbp.lowering.thresholds import LINE
-from fastbp.runtime.plan import Plan
+from fastbp.runtime.plan import Block, Plan
 from fastbp.runtime.symbols import Reference, Tensor, reference
 from fastbp.simd.cpu import CPU
 from fastbp.simd.values import TileShape
@@ -98,6 +98,17 @@ def _packed(plan: Plan, tile: TileShape, delta: Tensor) -> Right:
     return as_weights.pack_shared(plan, plan.split(filters, tile.width), tile.width)
 
 
+def _shares_of(plan: Plan, a: View, filters: int, width: int) -> Iterator[tuple[Block, range, range]]:
+    """Channels, taps and columns. Where channels are too few, parts share out the taps or, of one tap, the panels."""
+    taps, panels = len(a.taps), math.ceil(filters / width)
+    for block, own in plan.split_both(a.channels, LINE, thresholds.GRADIENT_CHANNELS, taps if taps > 1 else panels):
+        first, stop = own.first, own.first + own.count
+        if taps > 1:
+            yield block, range(first, stop), range(filters)
+        else:
+            yield block, range(1), range(first * width, min(stop * width, filters))
+
+
 def _gradient_by_channels(plan: Plan, tile: TileShape, a: View, delta: Tensor, out: Reference) -> None:
     filters, channels = delta.channels, a.tensor.channels
     depth, pixels = plan.batch * len(a.rows), plan.batch * a.tensor.pixels
@@ -108,17 +119,19 @@ def _gradient_by_channels(plan: Plan, tile: TileShape, a: View, delta: Tensor, o
     image = Weights(a.tensor.data, steps(1), most_pixels, a.channels, channels, filled_depth=pixels)
     pixel_table = a.row_table(plan.capacity) // channels * LINE
     depth_block = thresholds.TRANSPOSED_DEPTH_BLOCK if len(a.taps) > 1 else most_depth
-    flops = 2 * most_depth * a.channels * filters
-    for block, taps in plan.split_both(a.channels, LINE, thresholds.GRADIENT_CHANNELS, rows=len(a.taps)):
+    for block, taps, columns in _shares_of(plan, a, filters, tile.width):
         strips = plan.scratch(block.capacity * most_pixels)
         image.pack_whole(block, strips, LINE)
         channel_table = grid(steps(block.capacity // LINE, most_pixels * LINE), steps(LINE))
-        size = blocked(plan, tile, 1, block.count, filters, depth, depth_block)
-        for tap in range(taps.first, taps.first + taps.count):
+        size = blocked(plan, tile, 1, block.count, len(columns), depth, depth_block)
+        panels = right._replace(data=right.data + columns.start * most_depth)
+        flops = 2 * most_depth * a.channels * len(columns)
+        mixes = mixing.Call(block.capacity, len(columns), most_depth, is_along=False)
+        for tap in taps:
             left = Left(strips + int(a.taps[tap]) // channels * LINE, channel_table, pixel_table, fetches=1)
-            result = Result(out + (block.first + tap * a.channels) * filters, steps(block.capacity, filters))
-            mixes = mixing.Call(block.capacity, filters, most_depth, is_along=False)
-            add_product(block, tile, left, right, result, size, NOTHING.finish(plan.dtype), flops=flops, mixes=mixes)
+            first_row = block.first + tap * a.channels
+            result = Result(out + (first_row * filters + columns.start), steps(block.capacity, filters))
+            add_product(block, tile, left, panels, result, size, NOTHING.finish(plan.dtype), flops=flops, mixes=mixes)
 
 
 def _gradient_by_transposing(plan: Plan, tile: TileShape, a: Tensor, delta: Tensor, out: Reference) -> None:
