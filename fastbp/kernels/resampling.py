@@ -32,24 +32,29 @@ class Mixing(NamedTuple):
 def resample(
     shape: TileShape, images: Pointer, out: Pointer, y: Mixing, x: Mixing, channels: int, first: int, count: int
 ) -> None:
-    """out[n, oy, ox, c] = Σ Y[oy, iy]·X[ox, ix]·images[n, iy, ix, c], for `count` lines (n, oy) from `first` on."""
+    """out[n, oy, ox, c] = Σ Y[oy, iy]·X[ox, ix]·images[n, iy, ix, c], for `count` lines (n, oy) from `first` on.
+
+    A tile may run on into the next pixel, which is faster than a partial one: that pixel is overwritten in its turn.
+    """
+    line_size, out_size = x.size * channels, x.out * channels
     for line in range(first, first + count):
         sample, oy = line // y.out, line % y.out
-        y_weights = y.weights + y.shifts[oy]
+        top, bottom, y_weights, y_scale = y.starts[oy], y.stops[oy], y.weights + y.shifts[oy], y.scales[oy]
+        image, target = images + sample * y.size * line_size, out + line * out_size
         for ox in range(x.out):
-            x_weights = x.weights + x.shifts[ox]
+            left, right, x_weights = x.starts[ox], x.stops[ox], x.weights + x.shifts[ox]
+            scale = y_scale * x.scales[ox]
             for c in range(0, channels, shape.width):
                 total = zeros(shape, out)
-                for iy in range(y.starts[oy], y.stops[oy]):
-                    source = images + ((sample * y.size + offset_of(y.inputs, iy)) * x.size * channels + c)
-                    across = zeros(shape, out)
-                    for ix in range(x.starts[ox], x.stops[ox]):
-                        pixel = source + offset_of(x.inputs, ix) * channels
-                        across += load_like(total, pixel, channels - c) * x_weights[ix]
+                for iy in range(top, bottom):
+                    source, y_weight = image + offset_of(y.inputs, iy) * line_size, y_weights[iy]
+                    for ix in range(left, right):
+                        at = offset_of(x.inputs, ix) * channels + c
+                        total += load_like(total, source + at, line_size - at) * (y_weight * x_weights[ix])
                         do_not_unroll()
-                    total += across * y_weights[iy]
-                total *= y.scales[oy] * x.scales[ox]
-                store(out + ((line * x.out + ox) * channels + c), total, channels - c)
+                    do_not_unroll()
+                at = ox * channels + c
+                store(target + at, total * scale, out_size - at)
 
 
 @footprint(resample)

@@ -11,10 +11,13 @@ from fastbp.graph.values import Shape
 from fastbp.kernels import resampling
 from fastbp.kernels.im2row import Axis
 from fastbp.kernels.resampling import Mixing
+from fastbp.lowering import thresholds
 from fastbp.lowering.pooling import row_tile
 from fastbp.lowering.thresholds import LINE
 from fastbp.runtime.plan import Plan
 from fastbp.runtime.symbols import Tensor
+from fastbp.simd.cpu import CPU
+from fastbp.simd.values import TileShape
 
 
 @dataclass(frozen=True)
@@ -201,6 +204,8 @@ def _resample(plan: Plan, x: Tensor, along_y: AxisWeights, along_x: AxisWeights)
     y = plan.tensor((along_y.out, along_x.out, x.channels))
     block = plan.rows(along_y.out, math.ceil((x.size + y.size) / along_y.out))
     mixings = along_y.for_kernel(plan.dtype), along_x.for_kernel(plan.dtype)
-    tile, pointers = row_tile(plan, x.channels), (x.at(block.sample), y.at(block.sample))
+    long_tile = TileShape(1, thresholds.LONG_TILE, CPU.lanes(plan.dtype))
+    tile = long_tile if x.channels >= 4 * long_tile.width else row_tile(plan, x.channels)
+    pointers = x.at(block.sample), y.at(block.sample)
     block.call(resampling.resample, tile, *pointers, *mixings, x.channels, block.first, block.count)
     return y

@@ -101,6 +101,7 @@ NOISE = {"float32": 2.5e-7, "float64": 4e-15, "mixed": 1.5e-4}
 
 # Pools and element-wise work
 MOST_UNROLLED_TAPS = 9  # of a window that gets a kernel of its own
+LONG_TILE = 8  # vectors that share the work of finding their weights, where a resampling has many channels
 SHORT_ROW = 2 * LINE  # under which a constant is repeated to make longer rows
 MOST_REPEATED = 2**12  # numbers of such a constant
 CACHED_BATCH = 1  # cache blocks for each part, beyond which a batch norm's output is made again for backward
