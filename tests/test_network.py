@@ -278,3 +278,23 @@ def test_a_batch_norms_output_is_made_again_to_the_bit(rng, monkeypatch):
         found.append((len(made), {"dx": dx, **trainer.net.state_dict(), **trainer.net.gradients()}))
     assert [count for count, _ in found] == [8, 4]
     assert_same_state(found[0][1], found[1][1])
+
+
+@pytest.mark.parametrize("activation", [fb.GELU(), fb.SiLU(), fb.Hardswish()], ids=str)
+def test_large_activations_are_made_again_in_less_memory(rng, monkeypatch, activation):
+    blocks = [fb.Residual([fb.Dense(256), activation, fb.Dense(8)])] * 3
+    layers, x = (
+        [fb.Dense(256), fb.BatchNorm(), activation, fb.Dense(8), *blocks, fb.BatchNorm()],
+        rng.random((6, 40, 256)),
+    )
+    results, sizes = [], []
+    for least_bytes in (math.inf, 0):
+        monkeypatch.setattr(thresholds, "LARGE_ACTIVATION_BYTES", least_bytes)
+        net, given = fb.Network([activation, *layers], x.shape[1:], np.float64, seed=0), x.copy()
+        y = net.forward(given)
+        given[:] = np.nan  # backward must have a copy of its own
+        results.append([y, net.backward(np.sin(y)), *net.gradients().values()])
+        sizes.append(program_of(fb.Trainer(net, fb.MSE(), fb.SGD()), x, y).workspace_size)
+    for actual, truth in zip(*results, strict=True):
+        assert_close(actual, truth, floor=1)
+    assert sizes[1] < sizes[0]

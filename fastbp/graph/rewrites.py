@@ -272,10 +272,10 @@ def open_norms(node: Node, draft: _Draft) -> list[Node] | None:
     return [*found, node]
 
 
-def recompute_norms(nodes: Sequence[Node], _: Sequence[Value], least_size: float) -> list[Node]:
-    """Backward needs a batch norm's input anyway, and makes the output again faster than it could fetch that too.
+def recompute(nodes: Sequence[Node], _: Sequence[Value], pays: Callable[[Node], bool]) -> list[Node]:
+    """Backward makes some results again from their input, where that `pays` for the node that would do so.
 
-    So it is for samples of at least this size, whose batch has left the caches by then.
+    It needs a batch norm's input anyway. For an activation such as GELU, the input stands in for the value and slope.
     """
     recipes: dict[Value, Node] = {}
     again: dict[Value, Value] = {}
@@ -286,19 +286,22 @@ def recompute_norms(nodes: Sequence[Node], _: Sequence[Value], least_size: float
         if node.label.direction == "backward":
             for value in node.inputs:
                 if value in recipes and value not in again:
-                    again[value] = value.like()
-                    found.append(recipes[value]._replace(outputs=(again[value],), label=node.label))
+                    recipe = recipes[value]
+                    again.update((output, output.like()) for output in recipe.outputs)
+                    found.append(recipe._replace(outputs=tuple(again[y] for y in recipe.outputs), label=node.label))
             node = node._replace(inputs=tuple(again.get(value, value) for value in node.inputs))
-        elif recipe := _recipe(node):
-            recipes.update((y, recipe) for y in node.outputs[:1] if y.size >= least_size)
+        elif (own := _recipe(node)) and pays(own):
+            recipes.update(dict.fromkeys(own.outputs, own))
         found.append(node)
     return found
 
 
 def _recipe(node: Node) -> Node | None:
-    """For a batch norm, a node that makes its output from its input and by-products."""
+    """The node that would make this one's results again: a batch norm's from its input and by-products."""
+    if isinstance(node.op, Activate) and not node.op.f.saves_output:
+        return node
     op = node.op.op if isinstance(node.op, Activated) else node.op
     if not (isinstance(op, NormaliseBatch) and op.uses_batch):
         return None
     again = Activated(ScaleAndShift(), node.op.f) if isinstance(node.op, Activated) else ScaleAndShift()
-    return node._replace(op=again, inputs=(node.inputs[0], *node.outputs[1:4]))
+    return node._replace(op=again, inputs=(node.inputs[0], *node.outputs[1:4]), outputs=node.outputs[:1])

@@ -1,5 +1,6 @@
 """The whole way from a graph to a plan: forward → gradient → rewrites → lowering. All interfaces come through here."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,10 +11,10 @@ from fastbp.graph import rewrites
 from fastbp.graph.fusion import fuse_elementwise
 from fastbp.graph.gradients import differentiate
 from fastbp.graph.modes import Mode, Pass, forward_pass
-from fastbp.graph.ops.elementwise import Broadcast
+from fastbp.graph.ops.elementwise import Activate, Broadcast
 from fastbp.graph.ops.outside import Load, StartSection, Store
 from fastbp.graph.symbolic import Builder, Symbolic, emit, emit_all
-from fastbp.graph.values import Graph, Kind, Shape, Value, pruned
+from fastbp.graph.values import Graph, Kind, Node, Shape, Value, pruned
 from fastbp.kernels import copying
 from fastbp.lowering import pooled_gradient, thresholds, tiling
 from fastbp.lowering.lowerer import Lowerer
@@ -107,13 +108,18 @@ class Job(Builder):
         for rewrite in passes if self._fuses else ():
             self.nodes = rewrite(self.nodes, kept)
 
+    def _pays_to_recompute(self, node: Node) -> bool:
+        """A batch norm is faster than a fetch from memory. An activation is not, but is lost beside a wide layer."""
+        plan, result = self.plan, node.outputs[0]
+        size = plan.capacity * result.size * plan.dtype.itemsize
+        if isinstance(node.op, Activate):
+            is_wide = math.prod(result.shape[-1:]) >= thresholds.WIDE_ACTIVATION
+            return result.is_batch and is_wide and size >= thresholds.LARGE_ACTIVATION_BYTES
+        return size >= thresholds.CACHED_BATCH * CPU.block_bytes * plan.parts
+
     def lower(self) -> Plan:
         self.nodes = pruned(self.nodes)
         stored = {node.inputs[0] for node in self.nodes if isinstance(node.op, Store)}
-        cached_bytes = thresholds.CACHED_BATCH * CPU.block_bytes * self.plan.parts
-        recompute = partial(
-            rewrites.recompute_norms, least_size=cached_bytes / self.plan.capacity / self.plan.dtype.itemsize
-        )
         passes = (
             rewrites.use_winners(partial(pooled_gradient.pays, self.plan)),
             pruned,
@@ -122,7 +128,7 @@ class Job(Builder):
             rewrites.fuse_hadamards,
             rewrites.keep_masks,
             rewrites.open_norms,
-            recompute,
+            partial(rewrites.recompute, pays=self._pays_to_recompute),
             fuse_elementwise,
         )
         self._rewrite(passes, [value for value in self._outputs if value in stored])
