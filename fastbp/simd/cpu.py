@@ -31,9 +31,9 @@ AVX512 = Cpu(
     384 * KIB,
     masked_stores=True,
 )
-AVX2 = Cpu("AVX2", 32, ((6, 2), (4, 3), (1, 8), (9, 1)), ((3, 4), (4, 3), (9, 1)), 192 * KIB, masked_stores=False)
+AVX2 = Cpu("AVX2", 32, ((6, 2), (4, 3), (1, 8), (9, 1)), ((6, 2), (9, 1)), 192 * KIB, masked_stores=False)
 NEON = Cpu("NEON", 16, ((6, 4), (8, 2), (1, 8), (9, 1)), ((5, 4), (9, 2), (9, 1)), 192 * KIB, masked_stores=False)
-GENERIC = Cpu("128-bit", 16, ((4, 3), (6, 2), (1, 8), (9, 1)), ((3, 3), (9, 1)), 192 * KIB, masked_stores=False)
+GENERIC = Cpu("128-bit", 16, ((4, 3), (6, 2), (1, 8), (9, 1)), ((6, 2), (9, 1)), 192 * KIB, masked_stores=False)
 
 
 @dataclass(frozen=True)
