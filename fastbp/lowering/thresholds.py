@@ -26,7 +26,7 @@ SKIPPING_DEPTH = 64
 SKIPPING_WEIGHTS = 2**16  # in a layer, to repay compiling the kernel
 
 # 16-bit operands. Costs are in multiply-adds of float32.
-LEFT_ROUNDING_COST, RIGHT_ROUNDING_COST = 8, 13  # of one number
+LEFT_ROUNDING_COST, RIGHT_ROUNDING_COST = 8, 17  # of one number
 LINE_COST = 500  # of a row's scale
 SCALING_COST = 4  # of one result, after each block of terms
 WORTH_MIXING = 0.9  # the share of float32's cost under which they are taken

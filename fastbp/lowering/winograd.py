@@ -80,10 +80,17 @@ class Passes:
         own_columns = max(outputs // plan.parts, 2 * CPU.lanes(plan.dtype)) if self.goes_by_channels else outputs
         self.tile = choose_tile(plan.dtype, self.tiles, min(outputs, own_columns))
         tile_bytes = tiling.frequencies * (inputs + outputs) * plan.dtype.itemsize
-        self.mixes = mixing.pays(plan, self.tile, mixing.Call(self.tiles, outputs, inputs))
+        self.mixes = mixing.pays(plan, self.tile, self._mixed_call())
         growth = thresholds.MIXED_TILE_GROWTH if self.mixes else 1
         self.block_tiles = max(growth * thresholds.LEAST_BLOCK_TILES, CPU.block_bytes // tile_bytes)
         self.block_channels = growth * thresholds.CHANNEL_BLOCK
+
+    def _mixed_call(self) -> mixing.Call:
+        """The sizes that one call would get, over which its rounding is spread."""
+        growth = thresholds.MIXED_TILE_GROWTH
+        if self.goes_by_channels:
+            return mixing.Call(self.tiles, min(self.outputs, growth * thresholds.CHANNEL_BLOCK), self.inputs)
+        return mixing.Call(min(self.tiles, growth * thresholds.LEAST_BLOCK_TILES), self.outputs, self.inputs)
 
     def _whole_spectrum_blocks(self) -> int:
         parts = self.plan.parts
