@@ -85,6 +85,8 @@ class TorchTwin:
                 return x.flatten(1)
             case fb.GlobalAvgPool():
                 return x.flatten(1, -2).mean(1)
+            case fb.Sequential():
+                return self.chain(layer.layers, x, prefix)
             case fb.Residual():
                 return self.chain(layer.body, x, prefix + "body.") + self.chain(layer.shortcut, x, prefix + "shortcut.")
             case fb.Concat():
