@@ -1,4 +1,4 @@
-"""Networks as people write them for everyday tasks. No threshold was chosen with these."""
+"""Networks as people write them for everyday tasks. Tuning should leave these out."""
 
 from asv_benchmarks.workloads import Workload, conv_bn, mlp, residual_stages
 

@@ -86,6 +86,31 @@ def test_a_gradient_of_few_inputs_and_many_outputs(rng, threads, inputs, outputs
     check_step(net, rng.standard_normal((45, inputs)), rng.standard_normal((45, outputs)))
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (fb.Conv2d(64, 3, padding=2, dilation=2), (21, 22, 64)),
+        (fb.Conv1d(64, 3, padding="causal", dilation=4), (301, 64)),
+        (fb.Conv1d(64, 15, padding=7), (130, 32)),
+        (fb.Conv1d(64, 11, padding="causal"), (130, 32)),
+    ],
+    ids=str,
+)
+def test_rearranged_convolutions_on_64_threads_with_blanks_and_fills(rng, layer, shape):
+    full, exact = (
+        fb.Network([layer], shape, np.float64, 0, threads, precision)
+        for threads, precision in ((64, "full"), (1, "exact"))
+    )
+    for batch in (13, 1, 63, 5):
+        x, delta = rng.standard_normal((batch, *shape)), rng.standard_normal((batch, *full.output_shape))
+        x[1::4] = 0
+        x[2::4], delta[2::4] = -9999, 0
+        found, truths = ([net.forward(x), net.backward(delta), *net.gradients().values()] for net in (full, exact))
+        found[0][2::4] = truths[0][2::4] = 0  # or the fill would hide the others' errors
+        for actual, truth in zip(found, truths, strict=True):
+            assert_close(actual, truth)
+
+
 @given(planes=st.integers(1, 40), rows=st.integers(1, 100), grain=st.integers(1, 9), parts=st.integers(1, 130))
 def test_shares_of_planes_cover_each_row_once_and_evenly(planes, rows, grain, parts):
     owners = np.zeros((parts, planes, rows), int)

@@ -109,7 +109,7 @@ class Job(Builder):
             self.nodes = rewrite(self.nodes, kept)
 
     def _pays_to_recompute(self, node: Node) -> bool:
-        """A batch norm is faster than a fetch from memory. An activation is not, but is lost beside a wide layer."""
+        """A batch norm is faster than a fetch from memory. An activation is not, but is cheap beside a wide layer."""
         plan, result = self.plan, node.outputs[0]
         size = plan.capacity * result.size * plan.dtype.itemsize
         if isinstance(node.op, Activate):

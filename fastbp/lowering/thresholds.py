@@ -105,4 +105,5 @@ LONG_TILE = 8  # vectors that share the work of finding their weights, where a r
 SHORT_ROW = 2 * LINE  # under which a constant is repeated to make longer rows
 MOST_REPEATED = 2**12  # numbers of such a constant
 CACHED_BATCH = 1  # cache blocks for each part, beyond which a batch norm's output is made again for backward
-WIDE_ACTIVATION, LARGE_ACTIVATION_BYTES = 256, 2**21  # from which on an activation's is, to halve its memory
+# The channels and the bytes from which on an activation such as GELU is made again too, to halve its memory.
+WIDE_ACTIVATION, LARGE_ACTIVATION_BYTES = 256, 2**21
